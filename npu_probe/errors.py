@@ -1,0 +1,21 @@
+"""The errors and the warning that npu_probe raises."""
+
+
+class ProbeError(Exception):
+    """Base of our errors. The message names the cause and the remedy."""
+
+
+class ConfigError(ProbeError, ValueError):
+    """An option or a configuration file is not valid."""
+
+
+class DumpError(ProbeError):
+    """A dump cannot be written or read."""
+
+
+class NonFiniteError(ProbeError):
+    """A call made a NaN or an infinity, and `on_nonfinite="raise"` asked to stop there."""
+
+
+class ProbeWarning(UserWarning):
+    """Something was not recorded. The dump holds the same message."""

@@ -1,0 +1,1 @@
+"""Tensor to Summary: a native kernel on the CPU, torch operators on any device."""
