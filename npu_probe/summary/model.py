@@ -1,13 +1,22 @@
 """What is known about a tensor without keeping it. Needs no torch."""
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+# Names the definitions in docs/summary.md. Fingerprints and sketches of different versions do not compare.
+SUMMARY_VERSION = 1
+
+# The distance between two sketches of equal values that summation order can cause, relative to `sketch_norm`.
+SKETCH_FLOOR = 4e-6
 
 
 class Summary(msgspec.Struct, omit_defaults=True, gc=False):
     """Every field is optional. `min`, `max`, `mean` and `norm` cover the finite elements."""
 
-    min: float | None = None
-    max: float | None = None
+    # The C kernel passes the fields up to `left_out` by position.
+    min: int | float | None = None
+    max: int | float | None = None
     mean: float | None = None
     norm: float | None = None
     nan_count: int | None = None
@@ -18,3 +27,17 @@ class Summary(msgspec.Struct, omit_defaults=True, gc=False):
     masked_count: int = 0  # finite elements left out of the sketch
     left_out: str | None = None  # hash of the positions of all elements left out of the sketch
     reason: str | None = None  # why a field is missing
+
+
+def sketch_vector(summary: Summary) -> NDArray[np.float64] | None:
+    """The sketch's 64 sums."""
+    return None if summary.sketch is None else np.frombuffer(summary.sketch, "<f4").astype(np.float64)
+
+
+def sketch_distance(a: Summary, b: Summary) -> float | None:
+    """Estimates the norm of a - b, with left-out elements taken as zero. None if a sketch is missing."""
+    first, second = sketch_vector(a), sketch_vector(b)
+    if first is None or second is None:
+        return None
+    difference = first - second
+    return float(np.sqrt(difference @ difference))

@@ -1,0 +1,60 @@
+"""The tables that the torch operators need, kept on each device, and the operators that hash with them."""
+
+import functools
+from collections.abc import Hashable
+
+import torch
+
+from npu_probe.summary import definition, streams
+from npu_probe.summary.definition import BLOCK, PAGE
+
+
+@functools.cache
+def _host_tables(pinned: bool) -> tuple[torch.Tensor, ...]:
+    tables = tuple(torch.from_numpy(table) for table in (definition.keys(), *definition.page_pattern()))
+    return tuple(table.pin_memory() for table in tables) if pinned else tables
+
+
+class Constants:
+    """About 1.3 MB on one device. Read-only, so every capture in the process shares them."""
+
+    def __init__(self, device: torch.device) -> None:
+        tables = _host_tables(device.type != "cpu" and streams.can_pin())
+        self.keys, self.order, self.signs = (table.to(device, non_blocking=True) for table in tables)
+        self.zeros = torch.zeros(8 * PAGE, dtype=torch.uint8, device=device)
+        # A device may lack an integer operator, or saturate where it should wrap. A trial shows either.
+        self.trial: torch.Tensor | None
+        try:
+            self.trial = self.block_sums(self.order[:BLOCK].view(torch.uint8))
+        except RuntimeError:
+            self.trial = None
+
+    def block_sums(self, data: torch.Tensor) -> torch.Tensor:
+        """For whole blocks of bytes, each block's sum of products and sum of words, modulo 2^64."""
+        words = (data.view(torch.int32).view(-1, BLOCK // 4) ^ self.keys).to(torch.int64)
+        return torch.stack([(words[:, 0::2] * words[:, 1::2]).sum(1), words.sum(1)], 1)
+
+    @functools.cached_property
+    def hashes_exactly(self) -> bool:
+        """Whether the trial gave the host's result. The first use reads from the device."""
+        expected = constants_for(torch.device("cpu")).trial
+        return self.trial is not None and expected is not None and torch.equal(self.trial.cpu(), expected)
+
+
+# One copy for each stream, because only the stream that uploaded a copy is sure to find it there.
+_uploaded: dict[torch.device, dict[Hashable, Constants]] = {}
+
+
+def is_ready(device: torch.device) -> bool:
+    """False inside a graph capture on a device that has no constants yet: pinning memory is illegal there."""
+    return bool(_uploaded.get(device)) or not streams.is_capturing(device)
+
+
+def constants_for(device: torch.device) -> Constants:
+    copies = _uploaded.setdefault(device, {})
+    stream = streams.current_stream(device)
+    if stream not in copies:
+        if streams.is_capturing(device):
+            return next(iter(copies.values()))  # a capture begins by waiting for the whole device
+        copies[stream] = Constants(device)
+    return copies[stream]

@@ -1,0 +1,174 @@
+/* The Python face of the kernel, on the limited API. native.py is its only caller. */
+#include <Python.h>
+#include <string.h>
+
+#include "kernel.h"
+
+/* Taking the GIL back can cost a whole switch interval, so it is only given up for a long read. */
+#define RELEASE_GIL_BYTES (4 << 20)
+
+static const Passes *passes = &portable_passes;
+
+/* Reads (address, _, shape, stride). Returns 1, or 0 for too many dimensions, or -1 with an exception. */
+static int read_layout(PyObject *const *args, Py_ssize_t width, Layout *layout) {
+    if (width < 1 || width > 16 || (width & (width - 1))) {
+        if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "unknown element type");
+        return -1;
+    }
+    if (!PyTuple_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_Size(args[2]) != PyTuple_Size(args[3])) {
+        PyErr_SetString(PyExc_TypeError, "shape and stride must be tuples of one length");
+        return -1;
+    }
+    Py_ssize_t dims = PyTuple_Size(args[2]);
+    if (dims > MAX_DIMS) return 0;
+    layout->data = PyLong_AsVoidPtr(args[0]);
+    layout->width = (size_t)width;
+    layout->dims = (int)dims;
+    layout->count = 1;
+    int negative = 0;
+    for (Py_ssize_t d = 0; d < dims; d++) {
+        layout->shape[d] = PyLong_AsSsize_t(PyTuple_GetItem(args[2], d));
+        layout->stride[d] = PyLong_AsSsize_t(PyTuple_GetItem(args[3], d)) * width;
+        layout->count *= (size_t)layout->shape[d];
+        negative |= layout->shape[d] < 0;
+    }
+    if (PyErr_Occurred()) return -1;
+    if (negative || (layout->count && !layout->data)) {
+        PyErr_SetString(PyExc_ValueError, negative ? "negative size" : "the tensor has no memory");
+        return -1;
+    }
+    return 1;
+}
+
+static int expect(Py_ssize_t given, Py_ssize_t wanted) {
+    if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return given == wanted;
+}
+
+static PyThreadState *release(const Layout *layout) {
+    return layout->count * layout->width >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
+}
+
+static void reacquire(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+}
+
+static PyObject *none(void) { Py_RETURN_NONE; }
+
+static PyObject *hex(uint64_t value) {
+    char digits[16];
+    for (int i = 15; i >= 0; i--, value >>= 4) digits[i] = "0123456789abcdef"[value & 15];
+    return PyUnicode_FromStringAndSize(digits, 16);
+}
+
+static PyObject *extreme(Kind kind, double real, int64_t integer) {
+    if (kind < BOOL) return PyFloat_FromDouble(real);
+    return kind == U64 ? PyLong_FromUnsignedLongLong((uint64_t)integer) : PyLong_FromLongLong(integer);
+}
+
+static PyObject *build_summary(PyObject *type, const Result *r, Kind kind, size_t count) {
+    int any_finite = (int64_t)count > r->nan + r->inf;
+    PyObject *f[] = {
+        any_finite ? extreme(kind, r->min, r->int_min) : none(),
+        any_finite ? extreme(kind, r->max, r->int_max) : none(),
+        any_finite ? PyFloat_FromDouble(r->mean) : none(),
+        PyFloat_FromDouble(r->norm),
+        PyLong_FromLongLong(r->nan),
+        PyLong_FromLongLong(r->inf),
+        hex(r->fingerprint),
+        PyBytes_FromStringAndSize((const char *)r->sketch, sizeof r->sketch),
+        PyFloat_FromDouble(r->sketch_norm),
+        PyLong_FromLongLong(r->masked),
+        r->nan + r->inf + r->masked ? hex(r->left_out) : none(),
+    };
+    PyObject *summary = NULL;
+    if (!PyErr_Occurred())
+        summary =
+            PyObject_CallFunctionObjArgs(type, f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8], f[9], f[10], NULL);
+    for (size_t i = 0; i < sizeof f / sizeof *f; i++) Py_XDECREF(f[i]);
+    return summary;
+}
+
+static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count, 5)) return NULL;
+    long kind = PyLong_AsLong(args[1]);
+    Layout layout;
+    int status = read_layout(args, kind >= 0 && kind < KIND_COUNT ? (Py_ssize_t)kind_width((Kind)kind) : 0, &layout);
+    if (status <= 0) return status ? NULL : none();
+    Result result;
+    PyThreadState *thread = release(&layout);
+    status = summarize(passes, &layout, (Kind)kind, &result);
+    reacquire(thread);
+    return status < 0 ? PyErr_NoMemory() : build_summary(args[4], &result, (Kind)kind, layout.count);
+}
+
+static PyObject *py_fingerprint(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count, 4)) return NULL;
+    Layout layout;
+    int status = read_layout(args, PyLong_AsSsize_t(args[1]), &layout);
+    if (status <= 0) return status ? NULL : none();
+    uint64_t result;
+    PyThreadState *thread = release(&layout);
+    status = fingerprint(passes, &layout, &result);
+    reacquire(thread);
+    return status < 0 ? PyErr_NoMemory() : hex(result);
+}
+
+typedef struct {
+    char *next;
+    size_t width;
+} Output;
+
+static void append(void *state, const char *data, size_t count) {
+    Output *output = state;
+    memcpy(output->next, data, count * output->width);
+    output->next += count * output->width;
+}
+
+static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count, 4)) return NULL;
+    Layout layout;
+    int status = read_layout(args, PyLong_AsSsize_t(args[1]), &layout);
+    if (status <= 0) return status ? NULL : none();
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(layout.count * layout.width));
+    if (!bytes) return NULL;
+    Output output = {PyByteArray_AsString(bytes), layout.width};
+    PyThreadState *thread = release(&layout);
+    status = walk(&layout, append, &output);
+    reacquire(thread);
+    if (status == 0) return bytes;
+    Py_DECREF(bytes);
+    return PyErr_NoMemory();
+}
+
+static const char *choose_passes(int portable) {
+#ifdef __x86_64__
+    /* Every processor with AVX2 has F16C, which older compilers cannot ask about. */
+    if (!portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        passes = &avx2_passes;
+        return "avx2";
+    }
+#endif
+    (void)portable;
+    passes = &portable_passes;
+    return "portable";
+}
+
+static PyObject *py_select(PyObject *Py_UNUSED(module), PyObject *portable) {
+    return PyUnicode_FromString(choose_passes(portable == Py_True));
+}
+
+static PyMethodDef methods[] = {
+    {"summarize", (PyCFunction)(void (*)(void))py_summarize, METH_FASTCALL, NULL},
+    {"fingerprint", (PyCFunction)(void (*)(void))py_fingerprint, METH_FASTCALL, NULL},
+    {"copy", (PyCFunction)(void (*)(void))py_copy, METH_FASTCALL, NULL},
+    {"select", py_select, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods};
+
+__attribute__((visibility("default"))) PyMODINIT_FUNC PyInit__kernel(void) {
+    fill_tables();
+    return PyModule_Create(&definition);
+}

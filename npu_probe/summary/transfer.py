@@ -1,0 +1,78 @@
+"""Brings summaries and tensors to the host. The user's thread only enqueues; the writer's thread waits."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from npu_probe.summary import layout, native, streams
+from npu_probe.summary.measure import PendingSummary
+from npu_probe.summary.model import Summary
+
+
+def fetch(pending: Sequence[PendingSummary]) -> list[Summary]:
+    """Waits for the summaries and completes them, in order, with one copy for each device.
+
+    A summary enqueued during a graph capture can be fetched after each replay, and not before the first.
+    """
+    batches: dict[torch.device, list[int]] = {}
+    points: dict[Hashable, streams.Marker] = {}
+    for index, item in enumerate(pending):
+        batches.setdefault(item.marker.device, []).append(index)
+        points[item.marker.device, id(item.marker.event)] = item.marker
+    for marker in points.values():
+        marker.wait()
+    summaries: dict[int, Summary] = {}
+    for device, indices in batches.items():
+        with streams.aside(device):
+            copies = iter(_copy_together([tensor for index in indices for tensor in pending[index].tensors]))
+            for index in indices:
+                summaries[index] = pending[index].finish([next(copies) for _ in pending[index].tensors])
+    return [summaries[index] for index in range(len(pending))]
+
+
+def _copy_together(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if not tensors:
+        return []
+    joined = torch.cat([layout.as_bytes(tensor) for tensor in tensors]).cpu()
+    parts = joined.split([tensor.nbytes for tensor in tensors])
+    # The clone aligns each part for its dtype.
+    return [part.clone().view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+class Snapshot:
+    """An owned copy of a tensor's bytes in row-major order, which may still be on its way to the host."""
+
+    __slots__ = ("_data", "_marker", "nbytes")
+
+    def __init__(self, data: bytearray | torch.Tensor, marker: streams.Marker | None = None) -> None:
+        self._data = data
+        self._marker = marker
+        self.nbytes = len(data)
+
+    def wait(self) -> NDArray[np.uint8]:
+        """Blocks until the bytes have arrived, and returns them as a flat array."""
+        if isinstance(self._data, bytearray):
+            return np.frombuffer(self._data, np.uint8)
+        if self._marker is not None:
+            self._marker.wait()
+        with streams.aside(self._data.device):
+            return self._data.cpu().numpy()
+
+
+def snapshot(tensor: torch.Tensor) -> Snapshot:
+    """Copies a strided tensor of any dtype without waiting for its device. Later writes to it do not show."""
+    if layout.has_host_memory(tensor):
+        data = native.copy_memory(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if data is not None:
+            return Snapshot(data)
+    if not tensor.numel():
+        return Snapshot(bytearray())
+    device = tensor.device
+    if tensor.is_cpu or streams.current_stream(device) is None or streams.is_capturing(device) or not streams.can_pin():
+        return Snapshot(layout.copy_bytes(tensor), streams.mark(device))
+    source = layout.as_integers(tensor)
+    pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+    pinned.copy_(source, non_blocking=True)
+    return Snapshot(layout.as_bytes(pinned), streams.mark(device))
