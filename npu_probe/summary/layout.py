@@ -22,8 +22,9 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_bytes(dense: torch.Tensor) -> torch.Tensor:
     """The flat uint8 view of a contiguous tensor."""
-    # Not `view(-1)`: that keeps the stride of a lone element, which a view as another dtype refuses.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    count = dense.numel()
+    # `view(-1)` keeps the stride of a lone element, which a view as another dtype refuses.
+    return (dense.view(-1) if count > 1 else dense.as_strided((count,), (1,))).view(torch.uint8)
 
 
 def copy_bytes(tensor: torch.Tensor) -> torch.Tensor:

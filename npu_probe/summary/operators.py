@@ -56,6 +56,7 @@ class Reduction:
     constants: Constants
     parts: list[tuple[str, torch.Tensor]] = dataclasses.field(default_factory=list)
     first_pages: list[int] = dataclasses.field(default_factory=list)  # one for each "sketch" part
+    data_blocks: list[int] = dataclasses.field(default_factory=list)  # in each "hashes" part; `left_out` follows them
 
     def add(self, **parts: torch.Tensor) -> None:
         self.parts.extend(parts.items())
@@ -76,9 +77,10 @@ class Reduction:
         if not self.constants.hashes_exactly:
             summary.reason = "no fingerprint: the device lacks exact 64-bit integer operators"
             return summary
-        summary.fingerprint = _finish_hash(parts.get("bits", []), self.count * self.dtype.itemsize)
+        hashes = list(zip(parts.get("hashes", []), self.data_blocks, strict=True))
+        summary.fingerprint = _finish_hash([sums[:split] for sums, split in hashes], self.count * self.dtype.itemsize)
         if summary.nan_count or summary.inf_count or summary.masked_count:
-            summary.left_out = _finish_hash(parts["left_out"], self.count)
+            summary.left_out = _finish_hash([sums[split:] for sums, split in hashes], self.count)
         return summary
 
 
@@ -114,25 +116,30 @@ def _reduce_chunk(reduction: Reduction, chunk: torch.Tensor, first_page: int | N
     padding = _round_up(count) - count
     if padding or data.storage_offset() % 4:
         data = torch.cat([data, constants.zeros[: padding * dtype.itemsize]])
+    left_out = None
+    if has_arithmetic(dtype):
+        x = _as_floats(data.view(dtype)).view(-1, min(count + padding, PAGE))
+        if dtype.is_floating_point:
+            x, left_out = _measure_floats(reduction, x, count)
+        else:
+            _measure_integers(reduction, x, chunk)
+        if first_page is not None:
+            _sketch_pages(reduction, x, first_page)
     if constants.trial is not None:
-        reduction.add(bits=constants.block_sums(data))
-    if not has_arithmetic(dtype):
-        return
-    x = _as_floats(data.view(dtype)).view(-1, min(count + padding, PAGE))
-    if dtype.is_floating_point:
-        x = _separate(reduction, x, count)
-    else:
-        ordered = data.view(dtype)[:count]
-        if dtype in _WIDE_UNSIGNED:  # these have no `amin`; with the top bit flipped, they sort as signed
-            ordered = chunk ^ torch.iinfo(chunk.dtype).min
-        reduction.add(low=ordered.amin(), high=ordered.amax())
-    reduction.add(covered=_moments(x))
-    if first_page is not None:
-        _sketch_pages(reduction, x, first_page)
+        sums = constants.block_sums(data if left_out is None else torch.cat([data, left_out]))
+        reduction.add(hashes=sums)
+        reduction.data_blocks.append(len(data) // BLOCK)
 
 
-def _separate(reduction: Reduction, x: torch.Tensor, count: int) -> torch.Tensor:
-    """Measures all that is left out of the sketch, and returns x with zeros in its place."""
+def _measure_integers(reduction: Reduction, x: torch.Tensor, bits: torch.Tensor) -> None:
+    # The wide unsigned types have no `amin`. With the top bit flipped, they sort as signed ones.
+    wide_unsigned = reduction.dtype in _WIDE_UNSIGNED
+    ordered = bits ^ torch.iinfo(bits.dtype).min if wide_unsigned else bits.view(reduction.dtype)
+    reduction.add(low=ordered.amin(), high=ordered.amax(), moments=_moments(x[None]))
+
+
+def _measure_floats(reduction: Reduction, x: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns x with zeros for what the sketch leaves out, and a byte for each element that says so."""
     if reduction.dtype.itemsize == 1 and x.numel() > count:
         x.view(-1)[count:].zero_()  # in float8_e8m0fnu, the padding's zero bits are not zero
     values = x.view(-1)[:count]
@@ -144,18 +151,16 @@ def _separate(reduction: Reduction, x: torch.Tensor, count: int) -> torch.Tensor
     finite = x.nan_to_num(0.0, 0.0, 0.0)
     kept = finite * _is_covered(x)
     flags = torch.stack([x, finite, kept]) != x  # NaN, not finite, left out
-    reduction.add(counts=flags.sum(2), masks=_moments(finite - kept))
-    if reduction.constants.trial is not None:
-        reduction.add(left_out=reduction.constants.block_sums(flags[2].view(-1).view(torch.uint8)))
-    return kept
+    reduction.add(counts=flags.sum(2), moments=_moments(torch.stack([kept, finite - kept])))
+    return kept, flags[2].view(-1).view(torch.uint8)
 
 
 def _moments(x: torch.Tensor) -> torch.Tensor:
     """For each page: a scale, and the sum and sum of squares at that scale, where neither overflows nor vanishes."""
     limit = _SCALE_LIMIT[x.dtype]
-    scale = x.abs().amax(1).clamp(1 / limit, limit)
-    x = x / scale[:, None]
-    return torch.stack([scale, x.sum(1), (x * x).sum(1)], 1)
+    scale = x.abs().amax(2).clamp(1 / limit, limit)
+    x = x / scale[:, :, None]
+    return torch.stack([scale, x.sum(2), x.mul_(x).sum(2)], 2)
 
 
 def _sketch_pages(reduction: Reduction, pages: torch.Tensor, first_page: int) -> None:
@@ -187,13 +192,6 @@ def _finish_sketch(parts: _Arrays, first_pages: list[int]) -> bytes:
     return total.astype("<f4").tobytes()
 
 
-def _finish_moments(parts: _Arrays, count: int) -> tuple[float, float]:
-    """The share of these elements in the mean of `count`, and their norm."""
-    pages = [page for part in parts for page in part.tolist()]
-    mean = sum(scale * (total / count) for scale, total, _ in pages)
-    return mean, math.hypot(*(scale * math.sqrt(squares) for scale, _, squares in pages))
-
-
 def _finish_statistics(reduction: Reduction, parts: dict[str, _Arrays]) -> Summary:
     nan, not_finite, left_out = sum((part.sum(1) for part in parts.get("counts", [])), np.zeros(3, np.int64)).tolist()
     summary = Summary(
@@ -201,10 +199,12 @@ def _finish_statistics(reduction: Reduction, parts: dict[str, _Arrays]) -> Summa
     )
     finite = reduction.count - not_finite
     if finite:
-        mean, summary.sketch_norm = _finish_moments(parts["covered"], finite)
-        mask_mean, mask_norm = _finish_moments(parts.get("masks", []), finite)
-        summary.mean, summary.norm = mean + mask_mean, math.hypot(summary.sketch_norm, mask_norm)
+        moments = np.concatenate(parts["moments"], 1).tolist()  # what the sketch covers, then any masks
+        norms = [math.hypot(*(scale * math.sqrt(squares) for scale, _, squares in pages)) for pages in moments]
+        summary.sketch_norm, summary.norm = norms[0], math.hypot(*norms)
+        mean = sum(scale * (total / finite) for pages in moments for scale, total, _ in pages)
         offset = 1 << (8 * reduction.dtype.itemsize - 1) if reduction.dtype in _WIDE_UNSIGNED else 0
-        summary.min = min(part.item() for part in parts["low"]) + offset
-        summary.max = max(part.item() for part in parts["high"]) + offset
+        summary.min = low = min(part.item() for part in parts["low"]) + offset
+        summary.max = high = max(part.item() for part in parts["high"]) + offset
+        summary.mean = float(min(max(mean, low), high))  # rounding can carry it past them
     return summary

@@ -67,9 +67,9 @@ typedef struct {
 typedef struct {
     uint64_t (*hash)(const char *data, size_t bytes);
     void (*widen)(const char *data, size_t n, Kind kind, float *out);
-    Moments (*moments)(const float *x, size_t n);
+    Moments (*moments)(const float *x, size_t n, const char *ahead);
     Census (*separate)(const float *x, size_t n, float *kept, float *masks, char *left_out);
-    void (*sketch)(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t width);
+    void (*sketch)(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t lines);
     void (*fold)(float *partial, uint64_t page, double *sketch);
 } Passes;
 

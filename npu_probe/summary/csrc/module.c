@@ -1,6 +1,9 @@
 /* The Python face of the kernel, on the limited API. native.py is its only caller. */
 #include <Python.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "kernel.h"
 
@@ -125,6 +128,15 @@ static void append(void *state, const char *data, size_t count) {
     output->next += count * output->width;
 }
 
+/* Faulting in small pages would take several times as long as the copy. */
+static void prefer_huge_pages(char *data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 2 << 20;
+    size_t skip = -(uintptr_t)data % huge;
+    if (bytes >= skip + 2 * huge) madvise(data + skip, (bytes - skip) / huge * huge, MADV_HUGEPAGE);
+#endif
+}
+
 static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (!expect(count, 4)) return NULL;
     Layout layout;
@@ -133,6 +145,7 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(layout.count * layout.width));
     if (!bytes) return NULL;
     Output output = {PyByteArray_AsString(bytes), layout.width};
+    prefer_huge_pages(output.next, layout.count * layout.width);
     PyThreadState *thread = release(&layout);
     status = walk(&layout, append, &output);
     reacquire(thread);

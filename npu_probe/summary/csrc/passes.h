@@ -50,8 +50,8 @@ static void widen(const char *restrict data, size_t n, Kind kind, float *restric
     }
 }
 
-/* A NaN shows in `squares`; `min` and `max` then mean nothing. */
-static Moments moments(const float *x, size_t n) {
+/* A NaN shows in `squares`; `min` and `max` then mean nothing. Prefetches 2 * n bytes at `ahead`, if given. */
+static Moments moments(const float *x, size_t n, const char *ahead) {
     Moments m = {INFINITY, -INFINITY, 0, 0};
     floats low = splat(INFINITY), high = -low, sum = {0}, squares = {0};
     size_t i = 0, whole = n - n % (4 * LANES);
@@ -59,6 +59,7 @@ static Moments moments(const float *x, size_t n) {
         /* Short runs keep the rounding of float sums near one unit, even for a constant tensor. */
         floats s = {0}, q0 = {0}, q1 = {0}, q2 = {0}, q3 = {0};
         for (size_t stop = MIN(whole, i + 64 * LANES); i < stop; i += 4 * LANES) {
+            if (ahead) __builtin_prefetch(ahead + 2 * i);
             floats a = load(x + i), b = load(x + i + LANES), c = load(x + i + 2 * LANES), d = load(x + i + 3 * LANES);
             low = lesser(low, lesser(lesser(a, b), lesser(c, d)));
             high = greater(high, greater(greater(a, b), greater(c, d)));
@@ -93,7 +94,7 @@ static Census separate(const float *restrict x, size_t n, float *restrict kept, 
     ints nan = {0}, finite = {0}, covered = {0};
     size_t i = 0;
     for (; i < n; i += LANES) {
-        floats v = splat(NAN);
+        floats v;
         if (i + LANES <= n)
             v = load(x + i);
         else {
@@ -135,10 +136,10 @@ INLINE void sketch_row(const float *x, size_t row, float *partial) {
     }
 }
 
-/* Also prefetches the tile at `ahead`, since this pass asks nothing else of memory. */
-static void sketch(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t width) {
+/* Prefetches `lines` cache lines at `ahead` for each row. */
+static void sketch(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t lines) {
     for (; n >= BUCKETS; n -= BUCKETS, x += BUCKETS, row++) {
-        for (size_t line = 0; line < width; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+        for (size_t line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead);
         sketch_row(x, row, partial);
     }
     if (n) {

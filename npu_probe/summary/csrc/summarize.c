@@ -74,8 +74,8 @@ typedef struct {
 
 /* Each add_* function takes one tile, and returns the floats to be sketched. */
 
-static const float *add_floats(Totals *t, const float *x, size_t n, Scratch *scratch) {
-    Moments m = t->passes->moments(x, n);
+static const float *add_floats(Totals *t, const float *x, size_t n, const char *ahead, Scratch *scratch) {
+    Moments m = t->passes->moments(x, n, ahead);
     float low = m.min, high = m.max;
     if (isnan(m.squares) || low <= MASK_BELOW || high >= MASK_ABOVE) {
         Census census = t->passes->separate(x, n, scratch->kept, scratch->masks, scratch->left_out);
@@ -87,18 +87,19 @@ static const float *add_floats(Totals *t, const float *x, size_t n, Scratch *scr
         hash_elements(&t->left_out, scratch->left_out, n);
         if (census.finite > census.covered) {
             const double rescale = LARGE_SCALE / MASK_SCALE;
-            m = t->passes->moments(scratch->masks, n);
+            m = t->passes->moments(scratch->masks, n, NULL);
             t->mask_sum += m.sum * rescale;
             t->mask_squares += m.squares * rescale * rescale;
         }
         x = scratch->kept;
-        m = t->passes->moments(x, n);
+        m = t->passes->moments(x, n, NULL);
     } else
         add_block(&t->left_out, tables.zero_tail[0]);
     float top = MAX(-m.min, m.max);
     if (top > 0x1p50f || (top < 0x1p-40f && top > 0)) { /* float cannot hold these squares */
-        m.squares = 0;
-        for (size_t i = 0; i < n; i++) m.squares += (double)x[i] * x[i];
+        float scale = top > 1 ? 0x1p-64f : 0x1p96f;
+        for (size_t i = 0; i < n; i++) scratch->masks[i] = x[i] * scale;
+        m.squares = t->passes->moments(scratch->masks, n, NULL).squares / scale / scale;
     }
     t->min = MIN(t->min, low);
     t->max = MAX(t->max, high);
@@ -177,20 +178,25 @@ static void add_elements(void *state, const char *data, size_t count) {
     while (count) {
         size_t n = MIN(count, TILE);
         const float *x;
+        /* The passes that work in cache fetch the next tile meanwhile, so that memory is never idle. */
+        const char *ahead = data + n * width;
+        size_t lines = count > n ? width : 0;
         hash_elements(&t->bits, data, n);
-        if (t->kind == F32)
-            x = add_floats(t, (const float *)data, n, &scratch);
-        else if (t->kind == F64)
+        if (t->kind == F32) {
+            x = add_floats(t, (const float *)data, n, lines ? ahead : NULL, &scratch);
+            ahead += lines / 2 * TILE;
+            lines /= 2;
+        } else if (t->kind == F64)
             x = add_doubles(t, data, n, &scratch);
         else if (width >= 4)
             x = add_wide_integers(t, data, n, scratch.wide);
         else { /* no integer of 16 bits or fewer looks like a mask */
             t->passes->widen(data, n, t->kind, scratch.wide);
-            x = add_floats(t, scratch.wide, n, &scratch);
+            x = add_floats(t, scratch.wide, n, NULL, &scratch);
         }
         data += n * width;
         count -= n;
-        t->passes->sketch(x, n, t->seen % PAGE / BUCKETS, t->partial, data, count ? width : 0);
+        t->passes->sketch(x, n, t->seen % PAGE / BUCKETS, t->partial, ahead, lines);
         t->seen += n;
         if (t->seen % PAGE == 0) t->passes->fold(t->partial, t->seen / PAGE - 1, t->sketch);
     }
@@ -213,6 +219,8 @@ int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result) {
     double finite = (double)((int64_t)t.seen - t.nan - t.inf);
     double covered = sqrt(t.squares);
     if (t.tiny_squares > 0) covered = hypot(covered, sqrt(t.tiny_squares) / TINY_SCALE);
+    double mean = finite > 0 ? t.sum / finite + t.mask_sum / finite / LARGE_SCALE : 0;
+    if (t.min <= t.max) mean = MIN(MAX(mean, t.min), t.max); /* rounding can carry it past them */
     int via_float = kind >= BOOL && layout->width < 4 && t.seen;
     *result = (Result){
         .fingerprint = digest(&t.bits, t.seen),
@@ -222,7 +230,7 @@ int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result) {
         .masked = t.masked,
         .min = t.min,
         .max = t.max,
-        .mean = finite > 0 ? t.sum / finite + t.mask_sum / finite / LARGE_SCALE : 0,
+        .mean = mean,
         .norm = t.masked ? hypot(covered, sqrt(t.mask_squares) / LARGE_SCALE) : covered,
         .sketch_norm = covered,
         .int_min = via_float ? (int64_t)t.min : t.int_min,

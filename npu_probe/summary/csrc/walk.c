@@ -114,6 +114,8 @@ INLINE void transpose(char *to, size_t pitch, const char *from, ptrdiff_t stride
  * order would use one element of each cache line, so several slices are rearranged at once. */
 static int walk_panels(const Layout *l, int dense, size_t slice, Collector *c) {
     size_t width = l->width, pitch = slice * width, line = CACHE_LINE / width;
+    size_t gap = pitch % 1024 ? 0 : CACHE_LINE; /* or the rows would evict each other from one cache set */
+    pitch += gap;
     size_t size = (size_t)l->shape[dense], height = MIN(size, MAX(line, PANEL_BYTES / pitch / line * line));
     int last = l->dims - 1;
     size_t columns = (size_t)l->shape[last];
@@ -130,7 +132,8 @@ static int walk_panels(const Layout *l, int dense, size_t slice, Collector *c) {
                 FOR_WIDTH(width, transpose(to, pitch, from, l->stride[last], rows, columns, W))
                 to += columns * width;
             } while (advance(l, dense + 1, last, index, &from));
-            collect(c, panel, (ptrdiff_t)width, rows * slice);
+            for (size_t row = 0, run = gap ? 1 : rows; row < rows; row += run)
+                collect(c, panel + row * pitch, (ptrdiff_t)width, run * slice);
         }
     } while (advance(l, 0, dense, index, &data));
     free(panel);

@@ -1,0 +1,24 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.summary import on_device
+
+
+@pytest.mark.parametrize(
+    "scenario", ["behaves_like_a_device", "equals_cpu_without_waiting", "captures_and_lacks_an_operator"]
+)
+def test_fake_npu(scenario):
+    command = [sys.executable, "-m", on_device.__name__, scenario]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.accelerator
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an NPU or a CUDA device")
+@pytest.mark.parametrize("check", on_device.CHECKS)
+def test_real_device(check):
+    check(on_device.samples(torch.accelerator.current_accelerator()))
