@@ -25,7 +25,7 @@ class PendingSummary(NamedTuple):
 
     tensors: list[torch.Tensor]  # small, contiguous, on the device
     marker: streams.Marker  # the stream, and the point in it at which the tensors are ready
-    finish: Callable[[Sequence[torch.Tensor]], Summary]  # takes the tensors' copies on the host
+    finish: Callable[[bytearray], Summary]  # takes the tensors' bytes, joined
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +50,8 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
         finish = functools.partial(_summarize_copy, tensor.dtype, tensor.shape, box)
         return PendingSummary([layout.copy_bytes(tensor)], streams.mark(tensor.device), finish)
     reduction = operators.reduce(_real(tensor), box)
+    if not reduction.tensors:
+        return Summary(reason=f"the device has neither arithmetic for {tensor.dtype} nor the operators to hash it")
     return PendingSummary(reduction.tensors, streams.mark(tensor.device), reduction.finish)
 
 
@@ -79,10 +81,8 @@ def _summarize_on_host(tensor: torch.Tensor, box: operators.Box | None) -> Summa
         if summary is not None:
             return summary
     reduction = operators.reduce(_real(tensor), box)
-    return reduction.finish(reduction.tensors)
+    return reduction.finish(reduction.data)
 
 
-def _summarize_copy(
-    dtype: torch.dtype, shape: torch.Size, box: operators.Box | None, copies: Sequence[torch.Tensor]
-) -> Summary:
-    return _summarize_on_host(copies[0].view(dtype).view(shape), box)
+def _summarize_copy(dtype: torch.dtype, shape: torch.Size, box: operators.Box | None, data: bytearray) -> Summary:
+    return _summarize_on_host(torch.frombuffer(data, dtype=dtype).view(shape), box)

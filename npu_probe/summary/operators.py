@@ -18,7 +18,9 @@ from npu_probe.summary.constants import Constants, constants_for
 from npu_probe.summary.definition import BLOCK, BUCKETS, MASK_ABOVE, MASK_BELOW, PAGE
 from npu_probe.summary.model import Summary
 
-CHUNK = 64 * PAGE  # elements handled at a time, which bounds the scratch memory
+# Elements handled at a time, which bounds the scratch memory. A device wants few launches, a CPU its cache.
+CHUNK = 64 * PAGE
+CPU_CHUNK = 2 * PAGE
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -40,6 +42,10 @@ def has_arithmetic(dtype: torch.dtype) -> bool:
     return dtype in (torch.bool, torch.uint8, *_SIGNED, *_WIDE_UNSIGNED)
 
 
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class Box(NamedTuple):
     """Where a tensor lies in a larger, row-major one."""
 
@@ -54,23 +60,30 @@ class Reduction:
     dtype: torch.dtype
     count: int
     constants: Constants
-    parts: list[tuple[str, torch.Tensor]] = dataclasses.field(default_factory=list)
     first_pages: list[int] = dataclasses.field(default_factory=list)  # one for each "sketch" part
     data_blocks: list[int] = dataclasses.field(default_factory=list)  # in each "hashes" part; `left_out` follows them
+    parts: list[tuple[str, torch.dtype, torch.Size]] = dataclasses.field(default_factory=list)
+    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)  # the parts, if they are on a device
+    # The parts, if they are on the CPU. Small tensors kept between chunks would fragment the heap, to several
+    # times the size of the input.
+    data: bytearray = dataclasses.field(default_factory=bytearray)
 
     def add(self, **parts: torch.Tensor) -> None:
-        self.parts.extend(parts.items())
+        for name, tensor in parts.items():
+            self.parts.append((name, tensor.dtype, tensor.shape))
+            if tensor.is_cpu:
+                self.data += tensor.numpy().tobytes()
+            else:
+                self.tensors.append(tensor)
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [tensor for _, tensor in self.parts]
-
-    def finish(self, tensors: Sequence[torch.Tensor]) -> Summary:
-        """The summary, given `self.tensors` on the host."""
+    def finish(self, data: bytearray) -> Summary:
+        """The summary, given the bytes of the parts."""
         parts: dict[str, _Arrays] = {}
-        for (name, _), tensor in zip(self.parts, tensors, strict=True):
-            parts.setdefault(name, []).append(tensor.numpy())
-        summary = Summary(reason=f"{str(self.dtype).removeprefix('torch.')} has no arithmetic")
+        offset = 0
+        for name, dtype, shape in self.parts:
+            parts.setdefault(name, []).append(np.ndarray(shape, _name(dtype), data, offset))
+            offset += shape.numel() * dtype.itemsize
+        summary = Summary(reason=f"{_name(self.dtype)} has no arithmetic")
         if has_arithmetic(self.dtype):
             summary = _finish_statistics(self, parts)
             summary.sketch = _finish_sketch(parts.get("sketch", []), self.first_pages)
@@ -88,11 +101,12 @@ def reduce(tensor: torch.Tensor, box: Box | None) -> Reduction:
     """Enqueues all the device's work for a real tensor."""
     reduction = Reduction(tensor.dtype, tensor.numel(), constants_for(tensor.device))
     bits = layout.as_integers(tensor)
-    for start in range(0, reduction.count, CHUNK):
-        chunk = layout.flat_range(bits, start, min(start + CHUNK, reduction.count))
+    step = CPU_CHUNK if tensor.is_cpu else CHUNK
+    for start in range(0, reduction.count, step):
+        chunk = layout.flat_range(bits, start, min(start + step, reduction.count))
         _reduce_chunk(reduction, chunk, start // PAGE if box is None else None)
     if box is not None and reduction.count and has_arithmetic(tensor.dtype):
-        for piece, start in layout.boxes(tensor, box.strides, box.start, CHUNK):
+        for piece, start in layout.boxes(tensor, box.strides, box.start, step):
             _sketch_box(reduction, piece, Box(box.strides, start))
     return reduction
 

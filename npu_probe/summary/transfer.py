@@ -26,19 +26,13 @@ def fetch(pending: Sequence[PendingSummary]) -> list[Summary]:
     summaries: dict[int, Summary] = {}
     for device, indices in batches.items():
         with streams.aside(device):
-            copies = iter(_copy_together([tensor for index in indices for tensor in pending[index].tensors]))
+            joined = torch.cat([layout.as_bytes(tensor) for index in indices for tensor in pending[index].tensors])
+            data, start = joined.cpu().numpy(), 0
             for index in indices:
-                summaries[index] = pending[index].finish([next(copies) for _ in pending[index].tensors])
+                stop = start + pending[index].nbytes
+                summaries[index] = pending[index].finish(bytearray(data[start:stop].data))
+                start = stop
     return [summaries[index] for index in range(len(pending))]
-
-
-def _copy_together(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if not tensors:
-        return []
-    joined = torch.cat([layout.as_bytes(tensor) for tensor in tensors]).cpu()
-    parts = joined.split([tensor.nbytes for tensor in tensors])
-    # The clone aligns each part for its dtype.
-    return [part.clone().view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 class Snapshot:

@@ -34,7 +34,7 @@ def taking(path: str) -> Iterator[None]:
 def small_chunks() -> Iterator[None]:
     """Makes a tensor of modest size span several chunks."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operators, "CHUNK", operators.PAGE)
+        patch.setattr(operators, "CPU_CHUNK", operators.PAGE)
         yield
 
 
