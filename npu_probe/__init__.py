@@ -1,0 +1,38 @@
+"""Finds the PyTorch module or operator that gives wrong numbers.
+
+The names are loaded on first use, so reading a dump does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from npu_probe.analysis.comparison import compare
+    from npu_probe.errors import ProbeError, ProbeWarning
+    from npu_probe.recording.probe import Probe, capture, flush
+    from npu_probe.report.assertion import assert_close
+    from npu_probe.storage.reader import load
+
+__version__ = "0.1.0"
+__all__ = ["Probe", "ProbeError", "ProbeWarning", "assert_close", "capture", "compare", "flush", "load"]
+
+_HOMES = {
+    "Probe": "recording.probe",
+    "ProbeError": "errors",
+    "ProbeWarning": "errors",
+    "assert_close": "report.assertion",
+    "capture": "recording.probe",
+    "compare": "analysis.comparison",
+    "flush": "recording.probe",
+    "load": "storage.reader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'npu_probe' has no attribute {name!r}")
+    return getattr(import_module(f"npu_probe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,8 @@
 """The errors and the warning that npu_probe raises."""
 
+import logging
+import warnings
+
 
 class ProbeError(Exception):
     """Base of our errors. The message names the cause and the remedy."""
@@ -19,3 +22,11 @@ class NonFiniteError(ProbeError):
 
 class ProbeWarning(UserWarning):
     """Something was not recorded. The dump holds the same message."""
+
+
+def warn(message: str) -> None:
+    """Issue a ProbeWarning. It never raises, also under `-W error`: the user's run must go on."""
+    try:
+        warnings.warn(f"npu_probe: {message}", ProbeWarning, stacklevel=2)
+    except ProbeWarning:
+        logging.getLogger("npu_probe").warning("npu_probe: %s", message)

@@ -1,0 +1,174 @@
+"""The options of a capture: one typed, validated configuration for every way in."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from npu_probe.errors import ConfigError
+from npu_probe.settings_file import read_mapping
+
+PHASES = ("forward", "backward", "optimizer")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A set of step or rank numbers, as inclusive ranges. No range means all."""
+
+    ranges: tuple[tuple[int, int], ...] = ()
+
+    def __contains__(self, number: int) -> bool:
+        return not self.ranges or any(first <= number <= last for first, last in self.ranges)
+
+    def __str__(self) -> str:
+        return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in self.ranges) or "all"
+
+
+def nearest(word: object, valid: Iterable[str]) -> str:
+    """The end of an error message about a misspelt word."""
+    names = list(valid)
+    close = difflib.get_close_matches(str(word).lower(), [name.lower() for name in names], n=1, cutoff=0.5)
+    guess = "".join(f"Did you mean {name!r}? " for name in names if name.lower() in close)
+    return f"{guess}Valid: {', '.join(names)}."
+
+
+def _items(value: object) -> list[Any]:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+
+
+def choice(*valid: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        for name in valid:
+            if str(value).strip().lower() == name.lower():
+                return name
+        raise ValueError(nearest(value, valid))
+
+    return parse
+
+
+def numbers(value: object) -> Numbers:
+    if isinstance(value, Numbers):
+        return value
+    if isinstance(value, str) and value.strip().lower() == "all":
+        return Numbers()
+    if isinstance(value, range) and value.step == 1 and value:
+        value = f"{value.start}-{value.stop - 1}"
+    ranges = []
+    for item in _items(value):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", str(item))
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError('Give numbers from 0 up, or rising ranges, such as [0, "4-6"].')
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return Numbers(tuple(ranges))
+
+
+def _token_range(value: object) -> tuple[int, int]:
+    ends = [str(end).strip() for end in (re.split("[-,]", value) if isinstance(value, str) else _items(value))]
+    if len(ends) != 2 or not all(end.isdecimal() for end in ends) or int(ends[0]) > int(ends[1]):
+        raise ValueError("Give the first and the last root call, counted from 0, such as [0, 3].")
+    return int(ends[0]), int(ends[1])
+
+
+def _globs(value: object) -> tuple[str, ...]:
+    items = _items(value)
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError('Give a pattern in quotes or a list of them, such as ["*.mlp", "aten.mm"].')
+    return tuple(items)
+
+
+def _phases(value: object) -> tuple[str, ...]:
+    return tuple(map(choice(*PHASES), _items(value))) or PHASES
+
+
+def _size(value: object) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if size < 1:
+        raise ValueError('Give a positive number of bytes, such as 1000000, "500MB" or "2GiB".')
+    return int(value) if isinstance(value, Integral) else size
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("Give true or false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
+        raise ValueError("Give the path of a folder.")
+    return Path(value).expanduser().absolute()  # absolute, because the run may change its directory
+
+
+def _option(parse: Callable[[object], Any], default: Any = dataclasses.MISSING) -> Any:
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Config:
+    """docs/configuration.md explains each option."""
+
+    dump_path: Path = _option(_folder)
+    level: str = _option(choice("mix", "L0", "L1"), "mix")
+    task: str = _option(choice("statistics", "tensor", "structure"), "statistics")
+    steps: Numbers = _option(numbers, Numbers())
+    ranks: Numbers = _option(numbers, Numbers())
+    include: tuple[str, ...] = _option(_globs, ())
+    exclude: tuple[str, ...] = _option(_globs, ())
+    tensors: tuple[str, ...] = _option(_globs, ())
+    phases: tuple[str, ...] = _option(_phases, PHASES)
+    token_range: tuple[int, int] | None = _option(_token_range, None)
+    step_on: str = _option(choice("manual", "auto", "optimizer", "forward"), "manual")
+    on_nonfinite: str = _option(choice("record", "warn", "raise"), "record")
+    max_bytes: int | None = _option(_size, None)
+    queue_bytes: int = _option(_size, 256 * 2**20)
+    max_tensor_bytes: int = _option(_size, 2**30)
+    overwrite: bool = _option(_switch, False)
+
+    def __post_init__(self) -> None:
+        if self.task == "structure" and (self.tensors or self.on_nonfinite != "record"):
+            raise ConfigError(
+                "task 'structure' reads no data, so `tensors` and `on_nonfinite` cannot work. Use task 'statistics'."
+            )
+
+    def as_json(self) -> dict[str, Any]:
+        """The options in a form that `make_config` accepts again."""
+        return {name: str(v) if isinstance(v, Path | Numbers) else v for name, v in vars(self).items()}
+
+
+def _parse_options(options: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(Config)}
+    parsed = {}
+    for name, value in options.items():
+        if name not in parsers:
+            raise ConfigError(f"Unknown option {name!r}{where}. {nearest(name, parsers)}")
+        if value is not None:
+            try:
+                parsed[name] = parsers[name](value)
+            except ValueError as error:
+                raise ConfigError(f"Option {name!r}{where} cannot be {value!r}. {error}") from None
+    return parsed
+
+
+def make_config(
+    file: str | os.PathLike[str] | None, options: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Config:
+    """Options beat the file, and the file beats the defaults of the way in. None means not given."""
+    merged = _parse_options(defaults or {}, "")
+    if file is not None:
+        if not isinstance(file, str | os.PathLike):
+            raise ConfigError(f"`config` is the path of a file, not a {type(file).__name__}. Pass options as keywords.")
+        merged |= _parse_options(read_mapping(Path(file)), f" in {file}")
+    merged |= _parse_options(options, "")
+    if "dump_path" not in merged:
+        raise ConfigError("No folder to write to. Give `dump_path` as an argument or in the configuration file.")
+    return Config(**merged)
