@@ -1,0 +1,1 @@
+"""The dump format, its writer and its reader."""

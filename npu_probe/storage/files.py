@@ -1,0 +1,133 @@
+"""Appends to the files of one process's folder, within a disk budget. Used by the writer's thread alone."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import safetensors.numpy
+import xxhash
+
+from npu_probe.storage.format import (
+    HEADER_FILE,
+    INDEX_FILE,
+    Closed,
+    FileEntry,
+    Line,
+    StepEnd,
+    StepEntry,
+    StepStart,
+    segment_name,
+    tensor_file_name,
+)
+from npu_probe.storage.lines import encode_lines
+
+SEGMENT_BYTES = 16 * 2**20
+REMEMBERED_TENSORS = 2**16  # equal bytes are found among this many recently seen tensors
+_HEADER_BYTES_PER_TENSOR = 128
+_LINES_PER_WRITE = 256
+
+
+class BudgetSpentError(Exception):
+    pass
+
+
+class DumpFiles:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder = folder
+        self._bytes_left = max_bytes - (folder / HEADER_FILE).stat().st_size
+        self._segment = 0
+        self._segment_size = 0
+        self._empty_step: StepStart | None = None  # written only once the step has a line
+        self._tensor_file = 0
+        self._unwritten: dict[str, npt.NDArray[np.uint8]] = {}
+        self._file_of: OrderedDict[str, int] = OrderedDict()
+        (folder / "records").mkdir()
+
+    def add_tensor(self, data: npt.NDArray[np.uint8]) -> tuple[int, str]:
+        """Where these bytes will be after the next `write`."""
+        key = xxhash.xxh3_128_hexdigest(data.data)
+        if key in self._file_of:
+            self._file_of.move_to_end(key)
+        else:
+            self._spend(data.nbytes + _HEADER_BYTES_PER_TENSOR)
+            self._unwritten[key] = data
+            self._file_of[key] = self._tensor_file
+            if len(self._file_of) > REMEMBERED_TENSORS:
+                self._file_of.popitem(last=False)
+        return self._file_of[key], key
+
+    def write(self, lines: Sequence[Line]) -> None:
+        """Tensors go first, so that no line points at bytes that are not on disk."""
+        self._write_tensors()
+        run: list[Line] = []
+        for line in lines:
+            if type(line) is StepStart:
+                self._empty_step = line
+            elif self._empty_step is None:
+                run.append(line)
+            elif type(line) is not StepEnd:
+                self._write_records(run)
+                self.index(StepEntry(self._empty_step.step, self._segment, self._segment_size))
+                run = [self._empty_step, line]
+                self._empty_step = None
+            if len(run) >= _LINES_PER_WRITE:
+                self._write_records(run)
+                run = []
+        self._write_records(run)
+
+    def index(self, line: Line) -> None:
+        """The index is written also when the budget is spent: it has to say so."""
+        data = encode_lines([line])
+        self._bytes_left -= len(data)
+        self._append(INDEX_FILE, data)
+
+    def close(self) -> None:
+        self._end_segment()
+        self.index(Closed())
+
+    def _write_tensors(self) -> None:
+        if not self._unwritten:
+            return
+        name = tensor_file_name(self._tensor_file)
+        path = self._folder / name
+        path.parent.mkdir(exist_ok=True)
+        tensors, self._unwritten = self._unwritten, {}
+        safetensors.numpy.save_file(tensors, path)
+        path.chmod((self._folder / HEADER_FILE).stat().st_mode)  # safetensors ignores the umask
+        self.index(FileEntry(name, path.stat().st_size))
+        self._tensor_file += 1
+
+    def _write_records(self, lines: Sequence[Line]) -> None:
+        if not lines:
+            return
+        data = encode_lines(lines)
+        fitting = data if len(data) <= self._bytes_left else data[: data.rfind(b"\n", 0, max(self._bytes_left, 0)) + 1]
+        self._append(segment_name(self._segment), fitting)
+        self._spend(len(data))
+        self._segment_size += len(data)
+        if self._segment_size >= SEGMENT_BYTES:
+            self._end_segment()
+
+    def _end_segment(self) -> None:
+        if self._segment_size:
+            self.index(FileEntry(segment_name(self._segment), self._segment_size))
+            self._segment += 1
+            self._segment_size = 0
+
+    def _spend(self, size: int) -> None:
+        if size > self._bytes_left:
+            raise BudgetSpentError
+        self._bytes_left -= size
+
+    def _append(self, name: str, data: bytes) -> None:
+        # No buffered file stays open: a forked child would flush its copy of the buffer a second time.
+        descriptor = os.open(self._folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+        finally:
+            os.close(descriptor)

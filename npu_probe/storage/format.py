@@ -1,0 +1,159 @@
+"""The lines and files of a dump. docs/format.md is the definition; a change here is a change there."""
+
+import math
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from npu_probe.summary.model import Summary
+
+FORMAT_NAME = "npu_probe"
+FORMAT_VERSION = 1
+HEADER_FILE = "run.json"
+INDEX_FILE = "index.jsonl"
+RECORD_KINDS = frozenset({"module", "op", "value", "metric"})
+
+# Statuses of a value.
+MEASURED = "measured"
+VIEW = "view"
+DEFERRED = "deferred"
+DESTINATION = "destination"
+UNINITIALISED = "uninitialised"
+UNVERIFIED = "unverified"
+SKIPPED = "skipped"
+MISSING = "missing"
+
+
+def segment_name(number: int) -> str:
+    return f"records/{number:05d}.jsonl"
+
+
+def tensor_file_name(number: int) -> str:
+    return f"tensors/{number:05d}.safetensors"
+
+
+def encode_float(number: float) -> float | dict[str, str]:
+    """JSON has no NaN or infinity."""
+    return number if math.isfinite(number) else {"float": repr(float(number))}
+
+
+def decode_argument(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [decode_argument(item) for item in argument]
+    return float(argument["float"]) if isinstance(argument, dict) and "float" in argument else argument
+
+
+class Header(msgspec.Struct):
+    format: str
+    version: int
+    summary_version: int
+    run_id: str
+    rank: int | None
+    world_size: int
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    device: str = ""
+    flags: dict[str, Any] = {}
+    started: str = ""
+
+
+class Shard(msgspec.Struct, omit_defaults=True, frozen=True):
+    """Which part of a larger tensor a value is."""
+
+    kind: str  # "box", "flat", "replicated" or "partial"
+    global_shape: tuple[int, ...]
+    offsets: tuple[int, ...] = ()  # where the box starts in each dimension; for "flat", the first index
+    ranks: tuple[int, ...] = ()  # the ranks that hold the parts
+
+
+class Collective(msgspec.Struct, omit_defaults=True, frozen=True):
+    group: str
+    sequence: int
+    ranks: tuple[int, ...] = ()
+
+
+class Line(msgspec.Struct, tag_field="type", omit_defaults=True):
+    """One line of a JSONL file."""
+
+
+class ValueLine(Line, tag="value"):
+    id: int
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    stride: tuple[int, ...] = ()
+    offset: int = 0
+    status: str = MEASURED
+    producer: int | None = None
+    summary: Summary | None = None
+    base: int | None = None
+    previous: int | None = None  # an earlier value of the same memory, which this one may equal
+    tensor: tuple[int, str] | None = None  # file number and key
+    name: str | None = None
+    reason: str | None = None
+    carried: bool = False  # written by the run in an earlier step
+    shard: Shard | None = None
+
+
+V = TypeVar("V")
+Port = tuple[str, V, str, bool]  # argument path, value, role, whether the call wrote to it
+
+
+class CallLine(Line, Generic[V], tag="call"):
+    """On disk a value is its id. A recorder may put any object with an `id` in its place."""
+
+    id: int
+    kind: str
+    phase: str
+    module: str
+    op: str
+    inputs: list[Port[V]] = []
+    outputs: list[Port[V]] = []
+    arguments: dict[str, Any] = {}
+    source: int | None = None
+    parent: int | None = None
+    call: int | None = None
+    root: int | None = None
+    thread: int = 0
+    forward: int | None = None
+    node: str | None = None
+    flags: tuple[str, ...] = ()
+    returned: dict[str, Any] = {}
+    name: str | None = None
+    stream: int | None = None
+    collective: Collective | None = None
+
+
+class SourceLine(Line, tag="source"):
+    id: int
+    file: str
+    line: int
+    code: str = ""
+
+
+class StepStart(Line, tag="step"):
+    step: int
+
+
+class StepEnd(Line, tag="end"):
+    step: int
+
+
+class StepEntry(Line, tag="step"):
+    step: int
+    segment: int
+    offset: int
+
+
+class FileEntry(Line, tag="file"):
+    name: str
+    size: int
+
+
+class Note(Line, tag="note"):
+    message: str
+    lost: bool = False  # records are missing because of this
+
+
+class Closed(Line, tag="closed"):
+    pass

@@ -1,0 +1,102 @@
+"""Reads the folder of one process."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from npu_probe.errors import DumpError
+from npu_probe.storage import format as fmt
+from npu_probe.storage.folder import read_header
+from npu_probe.storage.format import CallLine, Closed, FileEntry, Line, Note, StepEnd, StepEntry, StepStart
+from npu_probe.storage.lines import LineDecoder
+from npu_probe.storage.records import Record
+from npu_probe.storage.step import build_records
+from npu_probe.storage.tensors import TensorStore
+
+_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | Closed)
+_RECORDS = LineDecoder[Line](fmt.ValueLine | CallLine[int] | fmt.SourceLine | StepStart | StepEnd)
+
+
+class ProcessDump:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.header = read_header(folder)
+        self.complete = True
+        self.warnings: list[str] = []
+        self.starts: dict[int, StepEntry] = {}
+        if not self._read_index():
+            if self.complete:
+                self._damaged(f"{folder} is incomplete: its process was killed, ran out of disk, or is still running.")
+            self._find_unlisted_steps()
+
+    def read_step(self, step: int, rank: int) -> list[Record]:
+        return build_records(self._step_lines(self.starts[step]), step, rank, TensorStore(self.folder))
+
+    def _damaged(self, message: str) -> None:
+        self.complete = False
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def _read_index(self) -> bool:
+        closed = False
+        for _, line in self._lines(fmt.INDEX_FILE, 0, _INDEX):
+            if isinstance(line, StepEntry):
+                self.starts[line.step] = line
+            elif isinstance(line, FileEntry):
+                self._check_size(line)
+            elif isinstance(line, Note):
+                self.warnings.append(line.message)
+                self.complete &= not line.lost
+            closed = closed or isinstance(line, Closed)
+        return closed
+
+    def _check_size(self, entry: FileEntry) -> None:
+        path = self.folder / entry.name
+        if not path.is_file():
+            self._damaged(f"{path} is missing, so the dump is incomplete. Copy the whole dump again.")
+        elif (size := path.stat().st_size) < entry.size:
+            self._damaged(f"{path} is truncated ({size:,} of {entry.size:,} bytes), so the dump is incomplete.")
+
+    def _find_unlisted_steps(self) -> None:
+        last = next(reversed(self.starts.values()), StepEntry(0, 0, 0))
+        for segment, offset, line in self._lines_from(last):
+            if isinstance(line, StepStart):
+                self.starts[line.step] = StepEntry(line.step, segment, offset)
+
+    def _step_lines(self, start: StepEntry) -> Iterator[Line]:
+        for _, _, line in self._lines_from(start):
+            if isinstance(line, StepEnd):
+                return
+            if isinstance(line, StepStart) and line.step != start.step:
+                break
+            yield line
+        if self.complete:
+            self._damaged(f"Step {start.step} in {self.folder} has no end marker, so the dump is incomplete.")
+
+    def _lines_from(self, start: StepEntry) -> Iterator[tuple[int, int, Line]]:
+        for segment in itertools.count(start.segment):
+            name = fmt.segment_name(segment)
+            if not (self.folder / name).exists():
+                return
+            for offset, line in self._lines(name, start.offset if segment == start.segment else 0, _RECORDS):
+                yield segment, offset, line
+
+    def _lines(self, name: str, offset: int, decoder: LineDecoder[Line]) -> Iterator[tuple[int, Line]]:
+        path = self.folder / name
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                for text in file:
+                    try:
+                        line = decoder.decode(text)
+                    except ValueError:
+                        line = None
+                        if self.complete or text.endswith(b"\n"):  # a last line that was cut short is no news
+                            self._damaged(f"{path} has damaged lines, so the dump is incomplete. Copy it again.")
+                    if line is not None:
+                        yield offset, line
+                    offset += len(text)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise DumpError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None

@@ -1,0 +1,106 @@
+"""Opens a dump."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from npu_probe.config import numbers
+from npu_probe.errors import DumpError
+from npu_probe.storage.folder import FOLDER_PATTERN, process_folders
+from npu_probe.storage.format import HEADER_FILE, Header
+from npu_probe.storage.process import ProcessDump
+from npu_probe.storage.records import Record
+
+
+class Run:
+    """A recorded run. Steps are read when they are asked for, one at a time."""
+
+    def __init__(self, path: Path, processes: dict[int, ProcessDump], absent_ranks: list[int]) -> None:
+        self.path = path
+        self._processes = processes
+        self._absent_ranks = absent_ranks
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(self._processes)
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({step for process in self._processes.values() for step in process.starts})
+
+    @property
+    def complete(self) -> bool:
+        """False after a crash, a full disk or a spent budget, or if files are missing or damaged."""
+        return not self._absent_ranks and all(process.complete for process in self._processes.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        """Everything that was skipped, and why."""
+        found = [warning for rank in self.ranks for warning in self._processes[rank].warnings]
+        if self._absent_ranks:
+            found.append(f"{self.path} is incomplete: it has no folder for ranks {self._absent_ranks}.")
+        return list(dict.fromkeys(found))
+
+    def header(self, rank: int | None = None) -> Header:
+        """The configuration, library versions, device and numerics flags of a rank; by default the first."""
+        return self._processes[self.ranks[0] if rank is None else rank].header
+
+    def steps_of(self, rank: int) -> list[int]:
+        return sorted(self._processes[rank].starts) if rank in self._processes else []
+
+    def records(self, step: int | None = None, rank: int | None = None) -> Iterator[Record]:
+        """By step, then by rank, then in order of completion."""
+        for number in self.steps if step is None else [step]:
+            for each, process in sorted(self._processes.items()):
+                if rank in (None, each) and number in process.starts:
+                    yield from process.read_step(number, each)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path} ranks={self.ranks} steps={len(self.steps)} complete={self.complete}>"
+
+
+def load(path: str | os.PathLike[str] | Run) -> Run:
+    """Open the folder that was given as `dump_path`, or the folder of one rank inside it."""
+    if isinstance(path, Run):
+        return path
+    dump = Path(path).expanduser()
+    if not dump.is_dir():
+        problem = "is a file, and a dump is a folder" if dump.exists() else "does not exist"
+        raise DumpError(f"{dump} {problem}. Give the folder that was passed as dump_path.")
+    try:
+        folders = process_folders(dump)
+    except OSError as error:
+        raise DumpError(f"Cannot read {dump}: {error.strerror}. Check its permissions.") from None
+    if not folders and (dump / HEADER_FILE).exists():
+        process = ProcessDump(dump)
+        return Run(dump, {process.header.rank or 0: process}, [])
+    if not folders:
+        raise DumpError(f"{dump} is not an npu_probe dump: it has no rank folder. Give the folder passed as dump_path.")
+    processes = [ProcessDump(folder) for folder in folders]
+    _refuse_mixed_runs(processes)
+    by_rank = _number(processes)
+    header = processes[-1].header
+    wanted = numbers(header.config.get("ranks", "all"))
+    expected = range(header.world_size if header.rank is not None else 0)
+    return Run(dump, by_rank, [rank for rank in expected if rank in wanted and rank not in by_rank])
+
+
+def _refuse_mixed_runs(processes: list[ProcessDump]) -> None:
+    first = processes[0]
+    for process in processes:
+        misplaced = process.header.rank is not None and process.folder.name != f"rank{process.header.rank}"
+        if misplaced or process.header.run_id != first.header.run_id:
+            raise DumpError(
+                f"{process.folder} is not from the same run as the rest of {first.folder.parent}. "
+                "Remove the folders that are left from another run, or open one rank's folder."
+            )
+
+
+def _number(processes: list[ProcessDump]) -> dict[int, ProcessDump]:
+    """Processes with no rank of their own are numbered after the ranks."""
+    first_free = max((p.header.world_size for p in processes if p.header.rank is not None), default=0)
+    numbered = {}
+    for process in processes:
+        kind, number = FOLDER_PATTERN.findall(process.folder.name)[0]
+        numbered[int(number) + (first_free if kind == "proc" else 0)] = process
+    return numbered

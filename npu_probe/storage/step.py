@@ -1,0 +1,98 @@
+"""Builds the records of one step from its lines: merges equal values, and links and names the calls."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from npu_probe.storage import format as fmt
+from npu_probe.storage.format import CallLine, Line, Port, SourceLine, ValueLine
+from npu_probe.storage.geometry import footprint, walk
+from npu_probe.storage.records import Content, Record, Value
+from npu_probe.storage.tensors import TensorStore
+
+_UNREAD = (fmt.VIEW, fmt.DEFERRED)
+
+
+def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStore) -> list[Record]:
+    contents: dict[int, Content] = {}
+    sources: dict[int | None, SourceLine] = {}
+    records: dict[int | None, Record] = {}
+    counts: Counter[str] = Counter()
+    for line in lines:
+        if isinstance(line, ValueLine):
+            contents[line.id] = contents.get(line.id) or _merged(Content(line, store), contents)
+        elif isinstance(line, SourceLine):
+            sources[line.id] = line
+        elif isinstance(line, CallLine) and line.kind in fmt.RECORD_KINDS:
+            records[line.id] = Record(line, _name(line, counts), step, rank, sources.get(line.source))
+
+    def values(ports: list[Port[int]]) -> list[Value]:
+        return [Value(path, contents.get(id) or _missing(id, store), role, wrote) for path, id, role, wrote in ports]
+
+    for content in contents.values():
+        content.producer = records.get(content.line.producer)
+    for record in records.values():
+        call = record.line
+        record.inputs, record.outputs = values(call.inputs), values(call.outputs)
+        record.parent, record.forward = records.get(call.parent), records.get(call.forward)
+    return list(records.values())
+
+
+def _name(call: CallLine[int], counts: Counter[str]) -> str:
+    if call.name is not None:
+        stem = call.name
+    else:
+        phase = "recomputed" if "recomputed" in call.flags else call.phase
+        stem = f"{call.module}:{call.op}:{phase}" if call.module else f"{call.op}:{phase}"
+    name = stem
+    while counts[name]:  # a second round only if a given name ends like a repeat
+        name = f"{stem}#{counts[stem]}"
+        counts[stem] += 1
+    counts[name] += 1
+    return name
+
+
+def _missing(id: int, store: TensorStore) -> Content:
+    return Content(ValueLine(id, (), "", "", status=fmt.MISSING, reason="its line is not in this step"), store)
+
+
+def _merged(content: Content, contents: dict[int, Content]) -> Content:
+    line = content.line
+    if line.base is not None and line.base in contents:
+        content.base = contents[line.base]
+        if line.summary is None:
+            _borrow(content, content.base)
+    previous = None if line.previous is None else contents.get(line.previous)
+    if previous is None or line.summary is None:
+        return content
+    if _is_same(previous, content):
+        if previous.summary.nan_count is None or previous.borrowed:
+            previous.summary, previous.borrowed = content.summary, False
+            previous.line.status, previous.line.reason = line.status, line.reason
+        previous.line.tensor = previous.line.tensor or line.tensor
+        previous.line.name = previous.line.name or line.name
+        previous.line.shard = previous.line.shard or line.shard
+        return previous
+    content.base = None
+    if line.producer is None:
+        content.replaces = previous
+        line.reason = line.reason or "unseen write: the memory changed, and no recorded call wrote to it"
+    return content
+
+
+def _borrow(view: Content, base: Content) -> None:
+    mine, theirs = view.line, base.line
+    if mine.offset != theirs.offset or len(mine.shape) != len(mine.stride) or len(theirs.shape) != len(theirs.stride):
+        return
+    if walk(mine.shape, mine.stride) == walk(theirs.shape, theirs.stride):
+        view.summary = base.summary
+    elif footprint(mine.shape, mine.stride) == footprint(theirs.shape, theirs.stride):
+        view.summary, view.borrowed = base.summary, True
+
+
+def _is_same(previous: Content, content: Content) -> bool:
+    before, now = previous.summary, content.summary
+    if previous.line.status in _UNREAD and (previous.borrowed or before.nan_count is None):
+        return previous.base is content.base  # the first reading of something that nobody had read
+    if before.fingerprint is not None and now.fingerprint is not None:
+        return before.fingerprint == now.fingerprint
+    return before == now

@@ -1,0 +1,168 @@
+"""The asynchronous writer: a thread behind a queue that is bounded in bytes."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_probe.errors import warn
+from npu_probe.storage.files import BudgetSpentError, DumpFiles
+from npu_probe.storage.format import SKIPPED, Line, Note, ValueLine
+from npu_probe.summary.measure import PendingSummary
+from npu_probe.summary.transfer import Snapshot, fetch
+
+WRITE_INTERVAL = 0.25  # seconds; a kill loses about this much
+TENSOR_FILE_BYTES = 64 * 2**20
+_LINE_BYTES = 1024  # roughly what a queued line holds in memory
+_BATCH_LINES = 4096
+
+
+class Unfinished(NamedTuple):
+    """A value whose summary or bytes the writer's thread still has to collect."""
+
+    line: ValueLine
+    summary: PendingSummary | None
+    snapshot: Snapshot | None
+
+
+# A callable runs on the writer's thread, once everything queued before it is on disk.
+Item = Line | Unfinished | Callable[[], object]
+
+
+class Writer:
+    """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
+
+    def __init__(self, folder: Path, max_bytes: int, queue_bytes: int) -> None:
+        self.folder = folder
+        self.failed = False
+        self._files = DumpFiles(folder, max_bytes)
+        self._max_bytes = max_bytes
+        self._queue_bytes = queue_bytes
+        self._most_lines = max(1, min(queue_bytes // 4 // _LINE_BYTES, 4 * _BATCH_LINES))
+        self._tensor_budget = queue_bytes - self._most_lines * _LINE_BYTES
+        self._tensor_bytes = 0
+        self._items: deque[Item] = deque()
+        self._wake = threading.Event()
+        self._room = threading.Condition()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="npu_probe writer", daemon=True)
+        self._thread.start()
+
+    def put(self, item: Item) -> None:
+        if self._closing:
+            return
+        self._items.append(item)
+        if len(self._items) > self._most_lines and threading.current_thread() is not self._thread:
+            with self._room:
+                self._wait_until(lambda: len(self._items) <= self._most_lines)
+
+    def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot:
+        """Wait until the queue has room for `size` bytes, and only then make the copy. Queue it next."""
+        with self._room:
+            self._wait_until(lambda: self._tensor_bytes == 0 or self._tensor_bytes + size <= self._tensor_budget)
+            snapshot = make()
+            self._tensor_bytes += snapshot.nbytes
+            if self._tensor_bytes > min(TENSOR_FILE_BYTES, self._tensor_budget // 2):
+                self._wake.set()
+        return snapshot
+
+    def note(self, message: str, lost: bool = False) -> None:
+        self.put(lambda: self.failed or self._files.index(Note(message, lost)))
+
+    def flush(self) -> None:
+        done = threading.Event()
+        self.put(done.set)
+        with self._room:
+            self._wait_until(done.is_set)
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+
+    def _wait_until(self, ready: Callable[[], bool]) -> None:
+        while not ready() and self._thread.is_alive():
+            self._wake.set()
+            self._room.wait(WRITE_INTERVAL)
+
+    def _run(self) -> None:
+        while not self._closing or self._items:
+            if not self._items or not self._closing:
+                self._wake.wait(WRITE_INTERVAL)
+                self._wake.clear()
+            # Only what is here now: chasing the producer would write one small file for each tensor.
+            count = len(self._items)
+            while count:
+                count -= self._write_batch(min(count, _BATCH_LINES))
+        self._guarded(self._files.close)
+
+    def _write_batch(self, most: int) -> int:
+        batch: list[Line | Unfinished] = []
+        callbacks = []
+        size = 0
+        while len(batch) + len(callbacks) < most and size < TENSOR_FILE_BYTES:
+            item = self._items.popleft()
+            if isinstance(item, Unfinished):
+                size += item.snapshot.nbytes if item.snapshot else 0
+            if isinstance(item, Line | Unfinished):
+                batch.append(item)
+            else:
+                callbacks.append(item)
+            del item
+        count = len(batch) + len(callbacks)
+        self._guarded(lambda: self._write(batch))
+        batch.clear()  # the copies are freed before their room is given back
+        for callback in callbacks:
+            self._guarded(callback, always=True)
+        with self._room:
+            self._tensor_bytes -= size
+            self._room.notify_all()
+        return count
+
+    def _write(self, batch: list[Line | Unfinished]) -> None:
+        self._collect_summaries([item for item in batch if isinstance(item, Unfinished) and item.summary is not None])
+        lines: list[Line] = []
+        try:
+            for item in batch:
+                if isinstance(item, Unfinished):
+                    if item.snapshot is not None:
+                        item.line.tensor = self._files.add_tensor(item.snapshot.wait())
+                    lines.append(item.line)
+                else:
+                    lines.append(item)
+        finally:
+            self._files.write(lines)  # what came before a failure is kept
+
+    def _collect_summaries(self, values: list[Unfinished]) -> None:
+        if not values:
+            return
+        try:
+            summaries = fetch([value.summary for value in values if value.summary is not None])
+        except RuntimeError as error:  # the device has failed, and the calls that led there are worth keeping
+            for value in values:
+                value.line.status, value.line.reason = SKIPPED, f"the device did not deliver the summary: {error}"
+            self._files.index(Note(f"The device did not deliver some summaries: {error}", lost=True))
+            return
+        for value, summary in zip(values, summaries, strict=True):
+            value.line.summary = summary
+
+    def _guarded(self, action: Callable[[], object], always: bool = False) -> None:
+        if self.failed and not always:
+            return
+        try:
+            action()
+        except BudgetSpentError:
+            self._fail(f"max_bytes ({self._max_bytes:,}) is spent", "Raise max_bytes, or record less")
+        except Exception as error:
+            self._fail(f"writing failed: {error}", "Free some space, or choose another dump_path")
+
+    def _fail(self, cause: str, remedy: str) -> None:
+        if self.failed:
+            return
+        self.failed = True
+        message = f"Recording to {self.folder} stopped, because {cause}. The dump is incomplete. {remedy}."
+        with contextlib.suppress(OSError):  # without the note, the reader still sees that the dump was not closed
+            self._files.index(Note(message, lost=True))
+        warn(message)
