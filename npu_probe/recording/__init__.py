@@ -1,0 +1,1 @@
+"""The Probe and its sources: operators, modules and gradients."""

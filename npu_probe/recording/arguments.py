@@ -1,0 +1,72 @@
+"""Splits nested arguments and results into tensors and plain values, each under its path."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from npu_probe.storage.format import encode_float
+
+Tensors = list[tuple[str, torch.Tensor]]
+
+_DEEPEST = 6
+_LONGEST_LIST = 64
+_LONGEST_TEXT = 200
+_SCALARS = (bool, int, float, str, type(None))
+_NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
+
+
+def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: int = 0) -> None:
+    if isinstance(item, torch.Tensor):
+        tensors.append((path, item))
+    elif is_plain(item) or depth == _DEEPEST:
+        plain[path] = to_json(item)
+    elif isinstance(item, list | tuple):
+        for index, member in enumerate(item):
+            split(member, f"{path}.{index}", tensors, plain, depth + 1)
+    elif isinstance(item, Mapping):
+        for key, member in item.items():
+            split(member, f"{path}.{key}", tensors, plain, depth + 1)
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        for field in dataclasses.fields(item):
+            split(getattr(item, field.name, None), f"{path}.{field.name}", tensors, plain, depth + 1)
+    else:
+        plain[path] = to_json(item)
+
+
+def is_plain(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return all(isinstance(member, _SCALARS) for member in item)
+    return isinstance(item, _SCALARS)
+
+
+def to_json(item: Any) -> Any:
+    """An object that we cannot look into becomes its class name in angle brackets. Its own code never runs."""
+    if item is None or type(item) is bool:
+        return item
+    if isinstance(item, enum.Enum):
+        return f"{type(item).__name__}.{item.name}"
+    if isinstance(item, int):
+        return int(item) if -(2**63) <= item < 2**64 else hex(item)
+    if isinstance(item, float):
+        return encode_float(float(item))
+    if isinstance(item, str):
+        return str(item) if len(item) <= _LONGEST_TEXT else _shortened(item[:_LONGEST_TEXT], item)
+    if isinstance(item, list | tuple) and is_plain(item):
+        members = [to_json(member) for member in item[:_LONGEST_LIST]]
+        return members if len(item) <= _LONGEST_LIST else [*members, _shortened("", item)]
+    if isinstance(item, _NAMED):
+        return str(item)
+    if isinstance(item, complex):
+        return [encode_float(float(item.real)), encode_float(float(item.imag))]
+    if isinstance(item, np.bool_ | np.integer | np.float16 | np.float32):
+        return to_json(item.item())
+    return f"<{type(item).__name__}>"
+
+
+def _shortened(start: str, whole: Any) -> str:
+    return f"{start}... ({len(whole)} in all, hash {xxhash.xxh3_64_hexdigest(ascii(whole).encode())})"

@@ -1,0 +1,97 @@
+"""Where each thread is: its open module calls, and which forward call made each autograd node."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.sources import Source
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_NODES_PER_GENERATION = 2**18
+_NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
+
+
+class Frame:
+    """One call of a module, whether or not it gets a record."""
+
+    __slots__ = (
+        "backward_id",
+        "call",
+        "flags",
+        "id",
+        "module",
+        "outer",
+        "path",
+        "recomputed",
+        "root",
+        "source",
+        "step",
+    )
+
+    def __init__(self, path: str, outer: Frame | None, call: int, root: int | None, step: int) -> None:
+        self.path = path
+        self.outer = outer
+        self.call = call
+        self.root = root
+        self.step = step
+        self.module: nn.Module | None = None  # only while the call is open
+        self.source: Source | None = None
+        self.id: int | None = None  # of its record
+        self.backward_id: tuple[int, int] | None = None  # a backward pass, and the id of its record in that pass
+        self.recomputed = False
+        self.flags: tuple[str, ...] = ()  # for its operators, which cannot see autocast themselves
+
+    def nearest_recorded(self) -> Frame | None:
+        frame: Frame | None = self
+        while frame is not None and frame.id is None:
+            frame = frame.outer
+        return frame
+
+
+class Origin(NamedTuple):
+    """The forward call behind an autograd node."""
+
+    frame: Frame | None
+    id: int | None
+    source: Source | None
+    root: int | None
+
+
+class ThreadState:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.frame: Frame | None = None
+        self.inside_root = False
+        self.in_optimizer = False
+        self.keeps_mode = False  # the dispatch mode stays also between root calls
+        self.backward_depth = 0
+        self.view_write: Origin | None = None
+        self._next_node = internals.next_node_number()  # each thread numbers its nodes from 0
+        self._origins: dict[int, Origin] = {}
+        self._older_origins: dict[int, Origin] = {}
+
+    def has_new_nodes(self) -> bool:
+        return internals.next_node_number() != self._next_node
+
+    def skip_new_nodes(self) -> None:
+        self._next_node, self.view_write = internals.next_node_number(), None
+
+    def claim_new_nodes(self, origin: Origin) -> None:
+        """Autograd makes a node before its operator reaches us, and a custom Function's before its first operator."""
+        first, self._next_node = self._next_node, internals.next_node_number()
+        for number in range(max(first, self._next_node - _NODES_PER_GENERATION), self._next_node):
+            late = self.view_write is not None and number < first + _NODES_AFTER_VIEW_WRITE
+            self._origins[number] = self.view_write if late and self.view_write else origin
+        self.view_write = None
+        if len(self._origins) > _NODES_PER_GENERATION:
+            self.age_origins()
+
+    def age_origins(self) -> None:
+        """One older generation is kept, for a backward pass that runs a step after its forward pass."""
+        self._older_origins, self._origins = self._origins, {}
+
+    def origin_of(self, number: int) -> Origin | None:
+        return self._origins.get(number) or self._older_origins.get(number)

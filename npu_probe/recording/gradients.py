@@ -1,0 +1,255 @@
+"""Records the backward pass of module calls.
+
+`register_full_backward_hook` adds autograd nodes, which reorders gradient sums and breaks in-place operators.
+So we only listen on the nodes that the call made: before those of its outputs, and after those that feed its
+inputs and parameters.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from npu_probe.errors import NonFiniteError
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.arguments import Tensors
+from npu_probe.recording.context import Frame
+from npu_probe.recording.memory import Known
+from npu_probe.recording.patching import patch
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.selection import Choice
+from npu_probe.storage.format import CallLine
+
+Grads = tuple[torch.Tensor | None, ...]
+
+
+class GradientEdges(NamedTuple):
+    """Where the gradients of a call's inputs will go, noted before the call can change them in place."""
+
+    first_node: int
+    inner: dict[tuple[Any, int], str]  # by node and output number
+    leaves: dict[int, str]  # by the tensor's id
+    module: "weakref.ref[nn.Module]"
+
+
+class BackwardCall:
+    """Collects the gradients of one module call. Its hooks keep it alive; it must hold no node, or both leak."""
+
+    def __init__(self, frame: Frame, op: str, choice: Choice, module: "weakref.ref[nn.Module]") -> None:
+        self.frame = frame
+        self.op = op
+        self.choice = choice
+        self.module = module
+        self.handles: list[RemovableHandle] = []
+        self.output_paths: list[str] = []
+        self.parts: dict[str, int] = {}  # how many nodes feed each input, in the order of the inputs
+        self.id = -1
+        self.step = 0
+        self.depth = 0
+        self.waiting: dict[str, int] = {}
+        self.sums: dict[str, torch.Tensor] = {}
+        self.received: dict[str, Known] = {}
+        self.returned: dict[str, Known] = {}
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._followed: weakref.WeakSet[BackwardCall] = weakref.WeakSet()
+        self._open: dict[BackwardCall, None] = {}
+        recorder.before_step_ends.append(lambda: self._close_open(0, accumulated=False))
+
+    def install(self) -> Callable[[], None]:
+        owner, attribute = internals.ENGINE_ENTRY
+        original, recorder = getattr(owner, attribute), self._recorder
+
+        @internals.hide_from_dynamo(callees_too=False)
+        @functools.wraps(original)
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if not recorder.live:
+                return original(*args, **kwargs)
+            depth = self._begin_pass(create_graph=len(args) > 3 and bool(args[3]))
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._end_pass(depth, accumulated=bool(kwargs.get("accumulate_grad")))
+
+        unpatch = patch(owner, attribute, run_backward)
+
+        def undo() -> None:
+            unpatch()
+            for call in list(self._followed):
+                for handle in call.handles:
+                    handle.remove()
+
+        return undo
+
+    def note_inputs(self, module: nn.Module, inputs: Tensors) -> GradientEdges | None:
+        if not torch.is_grad_enabled() or internals.transforms_active():
+            return None
+        inner: dict[tuple[Any, int], str] = {}
+        leaves: dict[int, str] = {}
+        for path, tensor in (*inputs, *internals.own_tensors(module)[0].items()):
+            if tensor is not None and tensor.requires_grad:
+                if tensor.grad_fn is None:
+                    leaves.setdefault(id(tensor), path)
+                else:
+                    inner.setdefault((tensor.grad_fn, tensor.output_nr), path)
+        return GradientEdges(internals.next_node_number(), inner, leaves, weakref.ref(module))
+
+    def follow(self, frame: Frame, op: str, choice: Choice, edges: GradientEdges, outputs: Tensors) -> None:
+        call = BackwardCall(frame, op, choice, edges.module)
+        starts = []
+        for path, tensor in outputs:
+            if _made_since(tensor.grad_fn, edges.first_node):
+                call.output_paths.append(path)
+                starts.append(self._listen_before(call, path, tensor, None))
+                base = internals.view_base(tensor)
+                if base is not None and _made_since(base.grad_fn, edges.first_node) and base.is_contiguous():
+                    # If the caller changes this view in place, the view's own node never runs.
+                    window = (tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
+                    self._listen_before(call, path, base, window if base.dtype is tensor.dtype else None)
+        if starts:
+            self._listen_after(call, edges, starts)
+            self._followed.add(call)
+
+    def _listen_before(self, call: BackwardCall, path: str, tensor: torch.Tensor, window: Any) -> Any:
+        node: Any = tensor.grad_fn
+        hook = functools.partial(self._on_hook, self._receive, call, (path, tensor.output_nr, window))
+        call.handles.append(node.register_prehook(hook))
+        return node
+
+    def _listen_after(self, call: BackwardCall, edges: GradientEdges, starts: list[Any]) -> None:
+        own_parameters = internals.own_tensors(module)[0] if (module := edges.module()) is not None else {}
+        # FSDP and lazy modules put their parameters in place only during the call.
+        leaves = {id(tensor): name for name, tensor in own_parameters.items()} | edges.leaves
+        counts: Counter[str] = Counter()
+        seen, unvisited = set(starts), list(dict.fromkeys(starts))
+        while unvisited:
+            node = unvisited.pop()
+            feeds = []
+            for index, edge in enumerate(node.next_functions):
+                target = edge[0]
+                is_leaf = isinstance(target, internals.LEAF_NODE)
+                path = leaves.get(id(target.variable)) if is_leaf else edges.inner.get(edge)
+                if path is not None:
+                    feeds.append((index, path))
+                    counts[path] += 1
+                elif not is_leaf and target not in seen and _made_since(target, edges.first_node):
+                    seen.add(target)
+                    unvisited.append(target)
+            if feeds:
+                call.handles.append(node.register_hook(functools.partial(self._on_hook, self._return, call, feeds)))
+        call.parts = {path: counts[path] for path in (*edges.inner.values(), *leaves.values()) if path in counts}
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _on_hook(self, action: Any, call: BackwardCall, which: Any, grads: Grads, *_: Grads) -> None:
+        recorder = self._recorder
+        if not recorder.live or torch.compiler.is_compiling():
+            return
+        try:
+            with internals.no_torch_function():
+                action(call, which, grads)
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            recorder.fault(f"reading the gradients of module {call.frame.path!r}", error)
+
+    def _begin(self, call: BackwardCall) -> bool:
+        """Whether the call is open. It opens at most once in a backward pass."""
+        recorder = self._recorder
+        id = recorder.backward_id(call.frame)
+        if id is not None and id != call.id:
+            call.id, call.step, call.depth = id, recorder.step, len(recorder.backward_callers)
+            call.waiting = dict(call.parts)
+            self._open[call] = None
+        return call in self._open
+
+    def _receive(self, call: BackwardCall, which: tuple[str, int, Any], grads: Grads) -> None:
+        path, index, window = which
+        grad = grads[index]
+        if grad is None or not self._begin(call) or path in call.received:
+            return
+        if window is not None:
+            with internals.unobserved():
+                grad = grad.contiguous()
+                grad = grad.as_strided(window[0], window[1], grad.storage_offset() + window[2])
+        call.received[path] = self._recorder.values.read(grad, "gradient", call.choice)
+
+    def _return(self, call: BackwardCall, feeds: list[tuple[int, str]], grads: Grads) -> None:
+        if not self._begin(call):
+            return
+        for index, path in feeds:
+            grad = grads[index]
+            call.waiting[path] -= 1
+            if grad is not None and call.parts[path] == 1:
+                call.returned[path] = self._recorder.values.read(grad, "gradient", call.choice, call.id)
+            elif grad is not None:
+                with internals.unobserved():  # a copy: a reference would stop autograd from reusing the tensor
+                    call.sums[path] = call.sums[path] + grad if path in call.sums else grad.clone()
+        if call.frame.outer is not None and not any(call.waiting.values()):
+            self._close(call, accumulated=False)
+
+    def _close(self, call: BackwardCall, accumulated: bool) -> None:
+        recorder, frame = self._recorder, call.frame
+        del self._open[call]
+        sums, received, returned = call.sums, call.received, call.returned
+        call.sums, call.received, call.returned = {}, {}, {}
+        for path, total in sums.items():
+            returned[path] = recorder.values.read(total, "gradient", call.choice, call.id)
+        line: Call = CallLine(call.id, "module", "backward", frame.path, call.op, call=frame.call, root=frame.root)
+        line.parent, line.forward, line.thread = recorder.backward_id(frame.outer), frame.id, recorder.thread().number
+        line.inputs = [(path, received[path], "gradient", False) for path in call.output_paths if path in received]
+        line.outputs = [(path, returned[path], "gradient", False) for path in call.parts if path in returned]
+        if accumulated and (module := call.module()) is not None:
+            for tensor, role, name in recorder.names.constants(module):
+                if role == "parameter" and tensor.is_leaf and tensor.grad is not None:
+                    known = recorder.values.read(tensor.grad, "gradient", call.choice, call.id)
+                    line.outputs.append((f"{name}.grad", known, "gradient", True))
+        recorder.emit(line, frame.source, call.step)
+
+    def _close_open(self, depth: int, accumulated: bool) -> None:
+        """Close the calls that still wait, inner ones first. The last record of a root also gets each `.grad`."""
+        calls = [call for call in reversed(list(self._open)) if call.depth >= depth]
+        last_of_root = {call.frame.path: call for call in calls if call.frame.outer is None}
+        for call in calls:
+            try:
+                with internals.no_torch_function():
+                    self._close(call, accumulated and last_of_root.get(call.frame.path) is call)
+            except NonFiniteError:
+                raise
+            except Exception as error:
+                self._recorder.fault(f"reading the gradients of module {call.frame.path!r}", error)
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _begin_pass(self, create_graph: bool) -> int:
+        recorder = self._recorder
+        thread = recorder.thread()
+        if not recorder.backward_callers:
+            recorder.backward_pass += 1
+        recorder.backward_callers.append((thread, create_graph))
+        thread.backward_depth += 1
+        recorder.sync_mode()
+        return len(recorder.backward_callers)
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _end_pass(self, depth: int, accumulated: bool) -> None:
+        recorder = self._recorder
+        thread = recorder.thread()
+        try:
+            self._close_open(depth, accumulated)
+        finally:
+            callers = recorder.backward_callers
+            del callers[max(index for index, (state, _) in enumerate(callers) if state is thread)]
+            thread.backward_depth -= 1
+            if internals.current_node() is None:
+                recorder.sync_mode()
+
+
+def _made_since(node: Any, first_number: int) -> bool:
+    return node is not None and internals.node_number(node) >= first_number

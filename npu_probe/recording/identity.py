@@ -1,0 +1,127 @@
+"""Who this process is: its rank, its run, and the environment that decides its numerics."""
+
+import datetime
+import hashlib
+import multiprocessing
+import os
+import platform
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import npu_probe
+from npu_probe.config import Config
+from npu_probe.recording import torch_internals
+from npu_probe.storage.format import FORMAT_NAME, FORMAT_VERSION, Header
+from npu_probe.summary.model import SUMMARY_VERSION
+
+_LIBRARIES = ("torch_npu", "numpy", "transformers", "triton", "deepspeed", "vllm", "sglang")
+_NUMERICS_VARIABLES = (
+    "ASCEND_LAUNCH_BLOCKING",
+    "CLOSE_MATMUL_K_SHIFT",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "HCCL_DETERMINISTIC",
+    "INF_NAN_MODE_ENABLE",
+    "NVIDIA_TF32_OVERRIDE",
+)
+
+
+class Identity(NamedTuple):
+    rank: int | None  # None for a child process with no rank of its own
+    world_size: int
+    run_id: str
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else default
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def identify() -> Identity:
+    """Processes of one job get the same run id, and none of them waits for another."""
+    family = _digest(bytes(multiprocessing.current_process().authkey))  # children inherit the key
+    if dist.is_available() and dist.is_initialized():
+        return Identity(dist.get_rank(), dist.get_world_size(), _id_from_store() or family)
+    if (rank := _variable("RANK", -1)) >= 0:
+        world_size = max(_variable("WORLD_SIZE", 1), rank + 1)
+        return Identity(rank, world_size, _id_from_launcher(world_size))
+    return Identity(None if multiprocessing.parent_process() else 0, 1, family)
+
+
+def _id_from_store() -> str | None:
+    try:
+        return str(torch_internals.default_store().compare_set("npu_probe/run", "", uuid.uuid4().hex[:16]).decode())
+    except RuntimeError:  # a store that cannot compare and set
+        return None
+
+
+def _id_from_launcher(world_size: int) -> str:
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+    # torchrun makes a new log folder for each launch, but another one on each node.
+    one_node = _variable("LOCAL_WORLD_SIZE", 0) == world_size
+    launch = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent if one_node else ""
+    return _digest(world_size, str(launch), *(os.environ.get(name) for name in names))
+
+
+def default_disk_budget(folder: Path, identity: Identity) -> int:
+    """Half of the free disk, shared among the ranks on this host."""
+    return shutil.disk_usage(folder).free // 2 // max(1, _variable("LOCAL_WORLD_SIZE", min(identity.world_size, 16)))
+
+
+def describe(config: Config, identity: Identity) -> Header:
+    versions = {"npu_probe": npu_probe.__version__, "python": platform.python_version(), "torch": torch.__version__}
+    versions |= {name: getattr(sys.modules[name], "__version__", "") for name in _LIBRARIES if name in sys.modules}
+    return Header(
+        format=FORMAT_NAME,
+        version=FORMAT_VERSION,
+        summary_version=SUMMARY_VERSION,
+        run_id=identity.run_id,
+        rank=identity.rank,
+        world_size=identity.world_size,
+        config=config.as_json(),
+        versions={name: str(version) for name, version in versions.items()},
+        device=_device_name(),
+        flags=_numerics_flags(),
+        started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+    )
+
+
+def _device_name() -> str:
+    for kind in ("npu", "cuda"):
+        backend: Any = getattr(torch, kind, None)
+        # Asking a device that is not initialised would initialise it, which changes the run.
+        if hasattr(backend, "get_device_name") and backend.is_initialized():
+            return f"{kind} {backend.get_device_name()}"
+    return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _numerics_flags() -> dict[str, Any]:
+    backends: Any = torch.backends
+    npu: Any = getattr(torch, "npu", None)
+    readers = {
+        "default_dtype": lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+        "float32_matmul_precision": torch.get_float32_matmul_precision,
+        "threads": torch.get_num_threads,
+        "mkldnn": lambda: backends.mkldnn.enabled,
+        "cudnn_tf32": lambda: backends.cudnn.allow_tf32,
+        "cudnn_benchmark": lambda: backends.cudnn.benchmark,
+    }
+    if npu is not None and hasattr(npu, "is_initialized") and npu.is_initialized():
+        readers |= {"npu_matmul_hf32": lambda: npu.matmul.allow_hf32, "npu_conv_hf32": lambda: npu.conv.allow_hf32}
+    flags: dict[str, Any] = {name: os.environ[name] for name in _NUMERICS_VARIABLES if name in os.environ}
+    for name, read in readers.items():
+        try:
+            flags[name] = read()
+        except (AttributeError, RuntimeError):  # absent from this build, or set through a newer interface
+            continue
+    return flags

@@ -1,0 +1,125 @@
+"""What we know about each live storage. No tensor or storage is kept alive for it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from npu_probe.storage.format import ValueLine
+from npu_probe.storage.geometry import extent, is_dense
+
+Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]  # offset, shape, stride, dtype
+_MOST_TRACKED_ELEMENTS = 2**26
+
+
+class Known:
+    """A value that is in the dump. The writer replaces this object by its `id`."""
+
+    __slots__ = ("base", "borrows", "fingerprint", "id", "line", "measured", "role", "saved", "version")
+
+    def __init__(self, line: ValueLine, role: str) -> None:
+        self.id = line.id
+        self.line = line
+        self.role = role
+        self.base: Known | None = None
+        self.borrows = False  # a view that holds all the elements of its base
+        self.fingerprint: str | None = None  # known at once on the CPU only
+        self.measured = False
+        self.saved = False
+        self.version = -1
+
+
+def byte_range(geometry: Geometry) -> tuple[int, int]:
+    offset, shape, stride, dtype = geometry
+    return offset * dtype.itemsize, (offset + extent(shape, stride)) * dtype.itemsize
+
+
+class Unwritten:
+    """Which elements of an `empty` buffer have been written since."""
+
+    def __init__(self, geometry: Geometry, size: int, fingerprint: str | None) -> None:
+        self.geometry = geometry
+        self.fingerprint = fingerprint  # of the whole buffer; it shows a write that we did not see
+        self.indexed = False  # an indexed write has filled parts that we cannot tell
+        self._size = size
+        self._written: npt.NDArray[np.bool_] | None = None
+
+    @property
+    def untouched(self) -> bool:
+        return self._written is None
+
+    def write(self, geometry: Geometry, storage_size: int) -> bool:
+        """Returns whether the whole buffer is written now."""
+        if byte_range(geometry) == (0, storage_size) and is_dense(geometry[1], geometry[2]):
+            return True
+        self.fingerprint = None
+        elements = self._size // self.geometry[3].itemsize
+        if self._written is None and elements <= _MOST_TRACKED_ELEMENTS:
+            self._written = np.zeros(elements, np.bool_)
+        part = self._part(geometry)
+        if part is None or self._written is None:
+            return False
+        part[...] = True
+        return bool(self._written[-1] and self._written.all())
+
+    def covers(self, geometry: Geometry) -> bool:
+        part = self._part(geometry)
+        return part is not None and bool(part.all())
+
+    def _part(self, geometry: Geometry) -> npt.NDArray[np.bool_] | None:
+        offset, shape, stride, dtype = geometry
+        if self._written is None or dtype.itemsize != self.geometry[3].itemsize or byte_range(geometry)[1] > self._size:
+            return None
+        return np.lib.stride_tricks.as_strided(self._written[offset:], shape, stride)
+
+
+class Memory:
+    __slots__ = ("epoch", "names", "reference", "role", "unwritten", "values", "writer", "written_before")
+
+    def __init__(self, reference: "weakref.ref[Any]", epoch: int) -> None:
+        self.reference = reference
+        self.epoch = epoch
+        self.values: dict[Geometry, Known] = {}
+        self.role: str | None = None  # "parameter" or "buffer"
+        self.names: dict[int, str] = {}  # by offset, because a flat buffer holds many parameters
+        self.unwritten: Unwritten | None = None
+        self.writer: int | None = None  # the last call that wrote to any part of it
+        self.written_before = False  # by the run, in an earlier step or while we were not looking
+
+    def overwrite(self, geometry: Geometry) -> None:
+        """Forget the values that share bytes with `geometry`."""
+        start, end = byte_range(geometry)
+        for other in list(self.values):
+            other_start, other_end = byte_range(other)
+            if other == geometry or (other_start < end and start < other_end):
+                self.values.pop(other, None)
+
+
+class Memories:
+    def __init__(self) -> None:
+        self._by_id: dict[int, Memory] = {}
+        self._epoch = 0
+
+    def forget_values(self) -> None:
+        self._epoch += 1
+
+    def clear(self) -> None:
+        self._by_id.clear()
+
+    def of(self, storage: torch.UntypedStorage) -> Memory:
+        key = id(storage)  # torch keeps a storage's Python object alive as long as the storage
+        memory = self._by_id.get(key)
+        if memory is None:
+            memory = self._by_id[key] = Memory(weakref.ref(storage, self._remover(key)), self._epoch)
+        elif memory.epoch != self._epoch:
+            memory.epoch = self._epoch
+            memory.written_before |= memory.writer is not None
+            memory.writer = None
+            memory.values = {}
+        return memory
+
+    def _remover(self, key: int) -> Callable[[object], object]:
+        return lambda _: self._by_id.pop(key, None)

@@ -1,0 +1,103 @@
+"""Measures tensors and queues their values for the writer."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from npu_probe.config import Config
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.memory import Geometry, Known
+from npu_probe.recording.selection import Choice
+from npu_probe.storage import format as fmt
+from npu_probe.storage.format import ValueLine
+from npu_probe.storage.writer import Unfinished, Writer
+from npu_probe.summary import native
+from npu_probe.summary.measure import PendingSummary, Placement, summarize
+from npu_probe.summary.model import Summary
+from npu_probe.summary.transfer import Snapshot, snapshot
+
+_DTYPE_NAMES = {dtype: str(dtype)[len("torch.") :] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+def host_address(tensor: torch.Tensor) -> int:
+    """Where the native kernel can read a strided tensor, or 0. A subclass may only pretend to have memory."""
+    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return tensor.data_ptr() if plain and tensor.is_cpu else 0
+
+
+def _placement(shard: fmt.Shard | None) -> Placement | None:
+    return Placement(shard.global_shape, shard.offsets) if shard is not None and shard.kind == "box" else None
+
+
+class Meter:
+    def __init__(self, config: Config, writer: Writer, note: Callable[[str], None]) -> None:
+        self._writer = writer
+        self.note = note
+        self._ids = itertools.count()
+        self._structure_only = config.task == "structure"
+        self._max_tensor_bytes = config.max_tensor_bytes
+
+    def describe(self, tensor: torch.Tensor, geometry: Geometry, role: str) -> Known:
+        """A value that is not queued yet: pass it on to `unmeasured` or `measure`."""
+        offset, shape, stride, dtype = geometry
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        name = _DTYPE_NAMES.get(dtype) or str(dtype)
+        return Known(ValueLine(next(self._ids), shape, name, device, stride, offset), role)
+
+    def unmeasured(self, known: Known, status: str, reason: str | None = None) -> Known:
+        known.line.status, known.line.reason = status, reason
+        if status == fmt.SKIPPED and not self._structure_only:
+            self.note(f"Some values were not measured: {reason}.")
+        self._writer.put(known.line)
+        return known
+
+    def measure(self, known: Known, tensor: torch.Tensor, choice: Choice) -> Known:
+        line = known.line
+        if self._structure_only:
+            return self.unmeasured(known, fmt.SKIPPED, "the task is 'structure'")
+        size = tensor.nbytes
+        if size > self._max_tensor_bytes and known.role != "parameter" and not choice.any_size:
+            return self.unmeasured(known, fmt.SKIPPED, "larger than max_tensor_bytes, and not named by `tensors`")
+        try:
+            summary = self._summarize(tensor, line)
+            copy = self._snapshot(tensor, size) if choice.save and not known.saved else None
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            return self.unmeasured(known, fmt.SKIPPED, f"reading a {type(tensor).__name__} failed ({cause})")
+        known.measured = True
+        known.saved = known.saved or copy is not None
+        if isinstance(summary, Summary):
+            line.summary = summary
+            known.fingerprint = summary.fingerprint
+            self._writer.put(line if copy is None else Unfinished(line, None, copy))
+        else:
+            self._writer.put(Unfinished(line, summary, copy))
+        return known
+
+    def fingerprint(self, tensor: torch.Tensor, geometry: Geometry) -> str | None:
+        """Of any part of a CPU tensor's storage. None where the answer would mean waiting for a device."""
+        address = host_address(tensor)
+        if not address or self._structure_only:
+            return None
+        offset, shape, stride, dtype = geometry
+        address += offset * dtype.itemsize - tensor.storage_offset() * tensor.itemsize
+        found = native.fingerprint_memory(address, dtype, shape, stride)
+        if found is None and dtype is tensor.dtype:
+            with internals.unobserved():
+                summary = summarize(tensor.detach().as_strided(shape, stride, offset))
+            return summary.fingerprint if isinstance(summary, Summary) else None
+        return found
+
+    def _summarize(self, tensor: torch.Tensor, line: ValueLine) -> Summary | PendingSummary:
+        placement = _placement(line.shard)
+        if placement is None and (address := host_address(tensor)):
+            summary = native.summarize_memory(address, tensor.dtype, tensor.shape, tensor.stride())
+            if summary is not None:
+                return summary
+        with internals.unobserved():
+            return summarize(tensor, placement)
+
+    def _snapshot(self, tensor: torch.Tensor, size: int) -> Snapshot:
+        with internals.unobserved():
+            return self._writer.take_snapshot(size, lambda: snapshot(tensor))

@@ -1,0 +1,171 @@
+"""Records module calls, by wrapping `nn.Module.__call__`.
+
+Global hooks would miss keyword inputs and whatever the user's own hooks change. Hooks on each module would
+switch off fused fast paths, and follow the model into copies and pickles.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_probe.errors import NonFiniteError
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.arguments import Tensors, is_plain, split, to_json
+from npu_probe.recording.context import Frame, Origin, ThreadState
+from npu_probe.recording.gradients import GradientEdges, Gradients
+from npu_probe.recording.naming import Named, innermost, join, positional_names
+from npu_probe.recording.patching import patch
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.stepping import Stepper
+from npu_probe.storage.format import CallLine
+
+
+class ModuleSource:
+    def __init__(self, recorder: Recorder, stepper: Stepper, gradients: Gradients) -> None:
+        self._recorder = recorder
+        self._stepper = stepper
+        self._gradients = gradients
+        self._records_modules = recorder.config.level in ("mix", "L0")
+
+    def install(self) -> Callable[[], None]:
+        original, recorder, observe = nn.Module.__call__, self._recorder, self._observe
+
+        @internals.hide_from_dynamo(callees_too=False)
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # The first test is all that Dynamo sees, if it traces this. The others cover code that it runs.
+            if torch.compiler.is_compiling() or internals.dynamo_callback() is not None or recorder.closed:
+                return original(module, *args, **kwargs)
+            return observe(original, module, args, kwargs)
+
+        return patch(nn.Module, "__call__", __call__)
+
+    def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        thread = recorder.thread()
+        if thread.inside_root and not recorder.live:
+            return original(module, *args, **kwargs)
+        named = recorder.names.find(module, thread.frame and thread.frame.module)
+        if named is None:
+            return original(module, *args, **kwargs)
+        if thread.inside_root or internals.current_node() is not None:
+            return self.record(original, module, named, args, kwargs)
+        self._stepper.before_root_call(named.path)
+        thread.inside_root = True
+        try:
+            self._begin_root(module)
+            return self.record(original, module, named, args, kwargs)
+        finally:
+            thread.inside_root = False
+            recorder.sync_mode()
+
+    def _begin_root(self, module: nn.Module) -> None:
+        recorder = self._recorder
+        recorder.sync_mode()
+        if recorder.live and self._stepper.is_first_call_of_root:
+            try:
+                with internals.no_torch_function():
+                    for tensor, role, name in recorder.names.constants(innermost(module)):
+                        recorder.values.name_constant(tensor, role, name)
+            except Exception as error:
+                recorder.fault("listing the parameters", error)
+
+    def record(
+        self, original: Any, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        recorder = self._recorder
+        if not recorder.live:
+            return original(module, *args, **kwargs)
+        thread = recorder.thread()
+        caller = thread.frame
+        _claim_nodes(thread, caller)
+        frame = thread.frame = recorder.open_frame(thread, named.path, recomputed=internals.current_node() is not None)
+        frame.module, frame.source = module, recorder.sources.caller()
+        call = edges = None
+        try:
+            with internals.no_torch_function():
+                call, edges = self._before(frame, module, named, args, kwargs)
+        except Exception as error:
+            recorder.fault(f"reading the inputs of module {named.path!r}", error)
+        try:
+            result = original(module, *args, **kwargs)
+        except BaseException:
+            if call is not None:  # also how non-reentrant checkpointing ends a recomputation
+                call.flags += ("raised",)
+                recorder.emit(call, frame.source, frame.step)
+            raise
+        finally:
+            _claim_nodes(thread, frame)
+            thread.frame, frame.module = caller, None
+        try:
+            with internals.no_torch_function():
+                self._after(frame, named, call, edges, result)
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            recorder.fault(f"reading the results of module {named.path!r}", error)
+        return result
+
+    def _before(
+        self, frame: Frame, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call | None, GradientEdges | None]:
+        recorder = self._recorder
+        frame.flags = internals.autocast_flags()
+        flags = frame.flags + ("recomputed",) * frame.recomputed
+        if internals.runs_compiled(module):
+            flags += ("compiled",)
+            recorder.note(f"Module {named.path!r} is compiled: its submodules and fused operators have no records.")
+            module = innermost(module)
+        choice = recorder.selection.choose(named.path, named.op)
+        if not (self._records_modules and choice.record):
+            return None, None
+        frame.id = recorder.next_id()
+        if named.argument_names is None:
+            named.argument_names = positional_names(module.forward)
+        call: Call = CallLine(frame.id, "module", "forward", named.path, named.op, flags=flags)
+        inputs: Tensors = []
+        for index, argument in enumerate(args):
+            name = named.argument_names[index] if index < len(named.argument_names) else str(index)
+            split(argument, name, inputs, call.arguments)
+        for name, argument in kwargs.items():
+            split(argument, name, inputs, call.arguments)
+        edges = self._gradients.note_inputs(module, inputs) if recorder.wants("backward", frame.root) else None
+        if not recorder.wants("forward", frame.root):
+            return None, edges
+        parent = frame.outer and frame.outer.nearest_recorded()
+        call.parent = parent.id if parent else None
+        call.call, call.root, call.thread = frame.call, frame.root, recorder.thread().number
+        for path, tensor in inputs:
+            known = recorder.values.read(tensor, "activation", choice)
+            call.inputs.append((path, known, known.role, False))
+        for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(module), strict=True):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    recorder.values.name_constant(tensor, role, join(named.path, name))
+                    call.inputs.append((name, recorder.values.read(tensor, role, choice), role, False))
+        for name, attribute in vars(module).items():
+            if name[0] != "_" and is_plain(attribute):
+                call.arguments[f"self.{name}" if name in call.arguments else name] = to_json(attribute)
+        return call, edges
+
+    def _after(self, frame: Frame, named: Named, call: Call | None, edges: GradientEdges | None, result: Any) -> None:
+        if call is None and edges is None:
+            return
+        recorder = self._recorder
+        choice = recorder.selection.choose(named.path, named.op)
+        outputs: Tensors = []
+        split(result, "output", outputs, call.returned if call is not None else {})
+        if edges is not None:
+            self._gradients.follow(frame, named.op, choice, edges, outputs)
+        if call is not None:
+            for path, tensor in outputs:
+                known = recorder.values.read(tensor, "activation", choice, producer=call.id)
+                call.outputs.append((path, known, known.role, False))
+            recorder.emit(call, frame.source, frame.step)
+
+
+def _claim_nodes(thread: ThreadState, frame: Frame | None) -> None:
+    """Nodes that no operator has claimed belong to the module itself: a custom Function may run none."""
+    if thread.has_new_nodes():
+        thread.claim_new_nodes(Origin(frame, frame.id, frame.source, frame.root) if frame else Origin(*[None] * 4))

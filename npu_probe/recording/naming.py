@@ -1,0 +1,105 @@
+"""Gives each module its dotted path, with wrappers left out."""
+
+import inspect
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_probe.recording import torch_internals as internals
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    while (inner := internals.wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
+def class_name(module: nn.Module) -> str:
+    """FSDP2 and parametrizations swap in a subclass of their own making."""
+    kind = type(module)
+    while kind.__module__.startswith(("torch.distributed.", "torch.nn.utils.parametrize", "abc")) and kind.__bases__:
+        if not kind.__name__.endswith(kind.__bases__[-1].__name__) or kind.__bases__[-1] is nn.Module:
+            break
+        kind = kind.__bases__[-1]
+    return kind.__name__
+
+
+def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+class Named:
+    __slots__ = ("argument_names", "op", "path", "reference")
+
+    def __init__(self, module: nn.Module, path: str, reference: "weakref.ref[nn.Module]") -> None:
+        self.path = path
+        self.op = class_name(module)
+        self.argument_names: tuple[str, ...] | None = None
+        self.reference = reference
+
+
+class Names:
+    """Keyed by `id`, because modules need not be hashable. No module is kept alive."""
+
+    def __init__(self, models: Iterable[nn.Module] | None) -> None:
+        self._by_id: dict[int, Named] = {}
+        self._every_module = models is None
+        self._root_counts: Counter[str] = Counter()
+        self._has_root = False
+        for model in models or ():
+            if id(innermost(model)) not in self._by_id:
+                self._add_root(innermost(model))
+
+    def find(self, module: nn.Module, caller: nn.Module | None) -> Named | None:
+        """None for a wrapper, whose inner module gets the record, and for a module that is not of the model."""
+        named = self._by_id.get(id(module))
+        if named is not None:
+            return named
+        inner = innermost(module)
+        if inner is not module:
+            # The inner module of a compiled one is never called, so the wrapper speaks for it.
+            return self.find(inner, caller) if internals.is_compiled_wrapper(module) else None
+        outer = self._by_id.get(id(innermost(caller))) if caller is not None else None
+        if caller is not None and outer is not None:
+            self._add(innermost(caller), outer.path, again=True)  # children may have been added since
+            self._add(module, join(outer.path, f"({class_name(module)})"))
+        elif self._every_module:
+            self._add_root(module)
+        return self._by_id.get(id(module))
+
+    def constants(self, module: nn.Module) -> Iterable[tuple[torch.Tensor, str, str]]:
+        """Each parameter and buffer in and below a module, with its role and full name."""
+        for member in module.modules():
+            if (named := self._by_id.get(id(member))) is not None:
+                for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(member), strict=True):
+                    yield from ((t, role, join(named.path, name)) for name, t in tensors.items() if t is not None)
+
+    def _add_root(self, module: nn.Module) -> None:
+        path = ""
+        if self._has_root:
+            kind = class_name(module)
+            self._root_counts[kind] += 1
+            path = f"{kind}#{self._root_counts[kind]}"
+        self._has_root = True
+        self._add(module, path)
+
+    def _add(self, module: nn.Module, path: str, again: bool = False) -> None:
+        key = id(module)
+        if key not in self._by_id:
+            self._by_id[key] = Named(module, path, weakref.ref(module, lambda _: self._by_id.pop(key, None)))
+        elif not again:
+            return
+        for name, child in module.named_children():
+            self._add(innermost(child), join(path, name))

@@ -1,0 +1,101 @@
+"""What an operator does with its arguments, worked out once from its schema."""
+
+from typing import Any
+
+import torch
+
+from npu_probe.recording import torch_internals as internals
+
+_ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_RESIZERS = {"resize_", "resize_as_"}
+# They take only the shape, dtype or device of their first argument.
+_SHAPE_READERS = {
+    *_ALLOCATORS,
+    *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+    *("new_zeros", "new_ones", "new_full", "is_same_size", "is_pinned", "record_stream"),
+}
+# They replace their first argument without reading it.
+_OVERWRITERS = {
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
+}
+_INDEXED_WRITERS = {
+    *("index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "index_reduce_", "put_"),
+    *("scatter_", "scatter_add_", "scatter_reduce_", "scatter_update_", "npu_scatter_nd_update_"),
+}
+# Results that are scratch space, or that a kernel fills only in part.
+_UNDEFINED_RESULTS = {
+    "mkldnn_rnn_layer": (3,),
+    "_cudnn_rnn": (3,),
+    "cudnn_batch_norm": (3,),
+    "_ctc_loss": (1,),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "_scaled_dot_product_flash_attention": (6, 7, 8),
+    "_scaled_dot_product_efficient_attention": (1, 2, 3),
+    "_scaled_dot_product_cudnn_attention": (6, 7, 8),
+}
+_IGNORED_NAMESPACES = {"profiler", "prim", "npu_probe"}
+_IGNORED_NAMES = {"save_npugraph_tensor", "print_npugraph_tensor", "sym_size", "sym_stride", "sym_numel"}
+
+# Here torch picks another formula under any dispatch mode, before the mode is asked.
+OTHER_FORMULA_NODES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
+_OTHER_FORMULA_OPS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_svdvals", "linalg_eigvalsh"}
+
+
+class OpFacts:
+    """The defaults fit any callable, such as a higher-order operator, which has no schema."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op  # keeps `id(op)` ours
+        self.name = f"higher_order.{getattr(op, '__name__', type(op).__name__)}"
+        self.argument_names: tuple[str, ...] = ()
+        self.written: frozenset[str] = frozenset()
+        self.overwritten: frozenset[str] = frozenset()  # written without being read
+        self.glanced: frozenset[str] = frozenset()  # referred to, but not read as a whole
+        self.undefined_results: tuple[int, ...] = ()
+        self.flags: tuple[str, ...] = ()
+        self.ignored = self.is_view = self.allocates = self.resizes = self.writes_part = self.tracks_versions = False
+        if isinstance(op, internals.OpOverload):
+            self._read_schema(op)
+
+    def _read_schema(self, op: internals.OpOverload) -> None:
+        schema = internals.schema_of(op)
+        namespace, _, name = schema.name.partition("::")
+        self.name = str(op)
+        self.argument_names = tuple(argument.name for argument in schema.arguments)
+        first = frozenset(self.argument_names[:1])
+        self.ignored = namespace in _IGNORED_NAMESPACES or name in _IGNORED_NAMES
+        if namespace not in ("aten", "npu"):
+            name = ""  # a user's operator may be called anything
+        self.allocates = name in _ALLOCATORS
+        self.resizes = name in _RESIZERS
+        self.is_view = op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags
+        self.writes_part = name in _INDEXED_WRITERS
+        self.undefined_results = _UNDEFINED_RESULTS.get(name, ())
+        if not self.is_view:
+            self.written = frozenset(internals.written_arguments(op))
+        outs = {argument.name for argument in schema.arguments if argument.is_out}
+        self.overwritten = self.written & (outs | (first if name in _OVERWRITERS else set()))
+        if self.is_view:
+            self.glanced = frozenset(self.argument_names)
+        elif self.writes_part or name in _SHAPE_READERS:
+            self.glanced = first
+        if self.written:
+            self.tracks_versions = name.startswith("_foreach_")
+        else:
+            self.tracks_versions = not self.is_view and internals.is_composite(op)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.flags += ("random",)
+        if name in _OTHER_FORMULA_OPS:
+            self.flags += ("intrusive",)
+
+
+_facts: dict[int, OpFacts] = {}  # by `id`, because an operator's own hash is a Python method
+
+
+def facts_of(op: Any) -> OpFacts:
+    facts = _facts.get(id(op))
+    if facts is None:
+        facts = _facts[id(op)] = OpFacts(op)
+    return facts

@@ -1,0 +1,176 @@
+"""`capture`, and the Probe that owns everything a capture installs."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from torch import nn
+
+from npu_probe.config import Config, make_config
+from npu_probe.errors import ConfigError, ProbeError, warn
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.gradients import Gradients
+from npu_probe.recording.identity import default_disk_budget, describe, identify
+from npu_probe.recording.modules import ModuleSource
+from npu_probe.recording.operators import OperatorMode
+from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.stepping import Stepper
+from npu_probe.storage.folder import claim_folder
+from npu_probe.storage.writer import Writer
+
+PathLike = str | os.PathLike[str]
+
+
+class Probe:
+    """A running capture. It records from its creation until `close`, which undoes all that it installed."""
+
+    active: ClassVar[Probe | None] = None
+
+    def __init__(self, config: Config, models: list[nn.Module] | None) -> None:
+        if Probe.active is not None:
+            raise ProbeError(
+                f"A capture into {Probe.active.config.dump_path} is running. Close it before you start another."
+            )
+        self.config = config
+        self._recorder: Recorder | None = None  # stays None on a rank that is not selected
+        self._stepper: Stepper | None = None
+        self._undo = contextlib.ExitStack()
+        identity = identify()
+        if identity.rank is None or identity.rank in config.ranks:
+            folder = claim_folder(config.dump_path, describe(config, identity), config.overwrite)
+            budget = config.max_bytes or default_disk_budget(folder, identity)
+            self._install(Recorder(config, Writer(folder, budget, config.queue_bytes), models))
+        elif not any(rank in config.ranks for rank in range(identity.world_size)):
+            warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
+        Probe.active = self
+        atexit.register(self.close)
+
+    def _install(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._stepper = Stepper(recorder)
+        gradients = Gradients(recorder)
+        for source in (self._stepper, gradients, ModuleSource(recorder, self._stepper, gradients)):
+            self._undo.callback(source.install())
+        if self.config.level in ("mix", "L1"):
+            recorder.mode = OperatorMode(recorder)
+        recorder.thread().keeps_mode = True
+        recorder.open_step(0)
+
+    def step(self) -> None:
+        """End this step and begin the next."""
+        if self._stepper is not None:
+            self._stepper.advance()
+
+    def pause(self) -> None:
+        """Stop recording until `resume`. Steps are still counted."""
+        if self._recorder is not None:
+            self._recorder.set_paused(True)
+
+    def resume(self) -> None:
+        if self._recorder is not None:
+            self._recorder.set_paused(False)
+
+    def flush(self) -> None:
+        """Wait until everything recorded so far is on disk."""
+        if self._recorder is not None:
+            self._recorder.writer.flush()
+
+    def close(self) -> None:
+        """End the last step, finish the dump and remove every hook. A second call does nothing."""
+        recorder = self._recorder
+        try:
+            if recorder is not None:
+                recorder.end_step()
+        finally:
+            self._detach()
+            if recorder is not None:
+                _report_emptiness(recorder)
+                recorder.writer.close()
+
+    def _detach(self) -> None:
+        recorder, self._recorder, self._stepper = self._recorder, None, None
+        if Probe.active is self:
+            Probe.active = None
+        atexit.unregister(self.close)
+        self._undo.close()
+        if recorder is not None:
+            recorder.live, recorder.closed = False, True
+            recorder.values.close()
+            if recorder.mode is not None:
+                internals.set_mode(recorder.mode, False)
+
+    def __enter__(self) -> Probe:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _report_emptiness(recorder: Recorder) -> None:
+    config = recorder.config
+    unmatched = ", ".join(recorder.selection.unmatched())
+    if not recorder.recorded_any and not recorder.writer.failed:
+        causes = [f"{unmatched} matched nothing"] if unmatched and config.include else []
+        if config.steps.ranges:
+            causes.append(f"`steps` is {config.steps}, and the run ended in step {recorder.step}")
+        cause = "; ".join(causes) or "no selected call ran. At L0, call `model(x)`, not `model.forward(x)`"
+        message = f"Nothing was recorded in {config.dump_path}: {cause}."
+    elif unmatched:
+        message = f"The {unmatched} matched nothing. Patterns are globs on whole module paths and operator names."
+    else:
+        return
+    recorder.note(message)
+    warn(message)
+
+
+def _leave_in_child() -> None:
+    """A forked child inherits the hooks and the mode, but not the writer's thread, and the dump is not its own."""
+    if Probe.active is not None:
+        Probe.active._detach()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_in_child)
+
+
+def _as_models(model: object) -> list[nn.Module] | None:
+    if model is None:
+        return None
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    if not models or not all(isinstance(each, nn.Module) for each in models):
+        raise ConfigError(
+            f"`model` cannot be this {type(model).__name__}. Give an nn.Module, a list of them, or None for all."
+        )
+    return models
+
+
+def capture(
+    model: nn.Module | Iterable[nn.Module] | PathLike | None = None,
+    dump_path: PathLike | None = None,
+    *,
+    config: PathLike | None = None,
+    **options: Any,
+) -> Probe:
+    """Record what each module and operator computes, until the block ends or the probe is closed.
+
+        with npu_probe.capture(model, "runs/npu") as probe:
+            for batch in loader:
+                model(**batch).loss.backward()
+                probe.step()
+
+    `model` is a module, a list of them, or None for every module that runs. `config` is a JSON, TOML or YAML
+    file of options, and keywords beat it. docs/configuration.md lists the options.
+    """
+    if isinstance(model, str | os.PathLike) and dump_path is None:
+        model, dump_path = None, model
+    return Probe(make_config(config, {**options, "dump_path": dump_path}), _as_models(model))
+
+
+def flush() -> None:
+    """Flush the active probe, if there is one."""
+    if Probe.active is not None:
+        Probe.active.flush()

@@ -1,0 +1,185 @@
+"""The state that all sources of one capture share, and the one way their records reach the writer."""
+
+import itertools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from npu_probe.config import Config
+from npu_probe.errors import warn
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.context import Frame, Origin, ThreadState
+from npu_probe.recording.memory import Known
+from npu_probe.recording.meter import Meter
+from npu_probe.recording.naming import Names
+from npu_probe.recording.nonfinite import NonFiniteGuard
+from npu_probe.recording.selection import Selection
+from npu_probe.recording.sources import Source, Sources
+from npu_probe.recording.values import Values
+from npu_probe.storage.format import CallLine, StepEnd, StepStart
+from npu_probe.storage.writer import Writer
+
+Call = CallLine[Known]
+_MOST_NOTES = 200
+
+
+class Recorder:
+    def __init__(self, config: Config, writer: Writer, models: Iterable[nn.Module] | None) -> None:
+        self.config = config
+        self.writer = writer
+        self.names = Names(models)
+        self.selection = Selection(config)
+        self.sources = Sources()
+        self.meter = Meter(config, writer, self.note)
+        self.values = Values(self.meter, sees_writes=config.level != "L0")
+        self.next_id = itertools.count().__next__
+        self.step = 0
+        self.root: int | None = None  # the index of this step's latest root call
+        self.live = False  # records are wanted now
+        self.closed = False
+        self.recorded_any = False
+        self.backward_pass = 0
+        self.backward_callers: list[tuple[ThreadState, bool]] = []  # and whether they asked for create_graph
+        self.last_frames: dict[str, Frame] = {}
+        self.before_step_ends: list[Callable[[], None]] = []
+        self.mode: internals.TorchDispatchMode | None = None
+        self.every_thread_keeps_mode = False
+        self.steps_are_tokens = False  # each root call is a step, so `token_range` selects steps
+        self._paused = False
+        self._step_open = False
+        self._call_counts: Counter[tuple[str, bool]] = Counter()
+        self._notes: set[str] = set()
+        self._has_warned = False
+        self._local = threading.local()
+        self._threads: weakref.WeakSet[ThreadState] = weakref.WeakSet()
+        self._thread_numbers = itertools.count()
+        self._guard = None if config.on_nonfinite == "record" else NonFiniteGuard(config.on_nonfinite, writer)
+
+    def thread(self) -> ThreadState:
+        try:
+            state: ThreadState = self._local.state
+        except AttributeError:
+            state = self._local.state = ThreadState(next(self._thread_numbers))
+            state.keeps_mode = self.every_thread_keeps_mode
+            self._threads.add(state)
+        return state
+
+    def open_step(self, step: int) -> None:
+        """End the open step, if any, and begin `step`."""
+        self.end_step()
+        self.step, self.root = step, None
+        self._call_counts.clear()
+        self.last_frames.clear()
+        for state in list(self._threads):
+            state.age_origins()
+        tokens = self.config.token_range if self.steps_are_tokens else None
+        if step in self.config.steps and (tokens is None or tokens[0] <= step <= tokens[1]):
+            self.writer.put(StepStart(step))
+            self._step_open = True
+        self._update_live()
+
+    def end_step(self) -> None:
+        if self._step_open:
+            for callback in self.before_step_ends:
+                callback()
+            self.writer.put(StepEnd(self.step))
+        self._step_open = self.live = False
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._update_live()
+
+    def _update_live(self) -> None:
+        was_live = self.live
+        self.live = self._step_open and not self._paused and not self.writer.failed
+        if self.live and not was_live:
+            self.values.forget()
+            self.thread().skip_new_nodes()
+        self.sync_mode()
+
+    def sync_mode(self) -> None:
+        """Have the dispatch mode on this thread only while it is needed: even an idle one costs time."""
+        if self.mode is not None:
+            thread = self.thread()
+            wanted = self.live and (thread.keeps_mode or thread.inside_root or thread.backward_depth > 0)
+            internals.set_mode(self.mode, wanted)
+
+    def wants(self, phase: str, root: int | None) -> bool:
+        tokens = self.config.token_range
+        if tokens is not None and not self.steps_are_tokens and not tokens[0] <= (root or 0) <= tokens[1]:
+            return False
+        return self.live and phase in self.config.phases
+
+    def open_frame(self, thread: ThreadState, path: str, recomputed: bool) -> Frame:
+        call = self._call_counts[path, recomputed]
+        self._call_counts[path, recomputed] += 1
+        outer = thread.frame
+        frame = Frame(path, outer, call, self.root if outer is None else outer.root, self.step)
+        frame.recomputed = recomputed
+        if recomputed and outer is None:
+            origin = self.origin_of(thread, internals.current_node())
+            frame.outer, frame.root = origin.frame, origin.root
+        self.last_frames[path] = frame
+        return frame
+
+    def origin_of(self, thread: ThreadState, node: Any) -> Origin:
+        """The forward call behind the node that is running. On a device, backward has a thread of its own."""
+        if isinstance(node, internals.LEAF_NODE):
+            name = self.values.name_of(node.variable)  # type: ignore[attr-defined]
+            frame = None if name is None else self.last_frames.get(name.rpartition(".")[0])
+            if frame is not None:
+                return Origin(frame, frame.id, frame.source, frame.root)
+        else:
+            number = internals.node_number(node)
+            callers = [thread] if thread.backward_depth else []
+            callers += [state for state, _ in reversed(self.backward_callers)]
+            for state in (*callers, *self._threads):
+                if (origin := state.origin_of(number)) is not None:
+                    return origin
+        return Origin(None, None, None, self.root)
+
+    def backward_id(self, frame: Frame | None) -> int | None:
+        """The id of the backward record of a module call, which its operators need before it is complete."""
+        frame = frame and frame.nearest_recorded()
+        if frame is None:
+            return None
+        if frame.backward_id is None or frame.backward_id[0] != self.backward_pass:
+            frame.backward_id = self.backward_pass, self.next_id()
+        return frame.backward_id[1]
+
+    def emit(self, call: Call, source: Source | None, began_in_step: int) -> None:
+        """Queue a record. With `on_nonfinite="raise"` this raises NonFiniteError."""
+        if not self._step_open:
+            return
+        if began_in_step != self.step:  # a step can be read alone, so it needs its own copy of the inputs
+            for _, known, _, _ in call.inputs:
+                self.writer.put(known.line)
+        if source is not None:
+            call.source = source.line.id
+            if source.step != self.step:
+                source.step = self.step
+                self.writer.put(source.line)
+        self.writer.put(call)
+        self.recorded_any = True
+        if self.writer.failed:
+            self.live = False
+        elif self._guard is not None:
+            self._guard.check(call, source, self.step)
+
+    def note(self, message: str, lost: bool = False) -> None:
+        """Say once in the dump what was skipped. `lost` marks the dump as incomplete."""
+        if message not in self._notes and (len(self._notes) < _MOST_NOTES or (lost and not self._has_warned)):
+            self._notes.add(message)
+            self.writer.note(message, lost)
+
+    def fault(self, doing: str, error: Exception) -> None:
+        """A fault of ours costs a record, never the user's run."""
+        message = f"A record is missing, because {doing} failed ({type(error).__name__}: {error})."
+        self.note(message, lost=True)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{message} The run goes on, and the dump lists any further faults.")

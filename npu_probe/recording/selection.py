@@ -1,0 +1,57 @@
+"""Applies `include`, `exclude` and `tensors` to module paths and operator names."""
+
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from npu_probe.config import Config
+
+
+class Choice(NamedTuple):
+    record: bool
+    save: bool
+    any_size: bool  # named by `tensors`, so `max_tensor_bytes` does not apply
+
+
+class Selection:
+    """A pattern that matches a module also matches everything inside it."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._patterns = {"include": config.include, "exclude": config.exclude, "tensors": config.tensors}
+        self._matched: set[tuple[str, str]] = set()
+        self._choices: dict[tuple[str, str], Choice] = {}
+
+    def choose(self, module: str, op: str) -> Choice:
+        choice = self._choices.get((module, op))
+        if choice is None:
+            names = _spellings(module, op)
+            included, excluded, named = (self._matches(option, names) for option in self._patterns)
+            record = (included or not self._config.include) and not excluded
+            choice = self._choices[module, op] = Choice(record, named or self._config.task == "tensor", named)
+        return choice
+
+    def unmatched(self) -> list[str]:
+        return [
+            f"{option} pattern {pattern!r}"
+            for option, patterns in self._patterns.items()
+            for pattern in patterns
+            if (option, pattern) not in self._matched
+        ]
+
+    def _matches(self, option: str, names: list[str]) -> bool:
+        hits = {
+            (option, pattern)
+            for pattern in self._patterns[option]
+            if any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        }
+        self._matched |= hits
+        return bool(hits)
+
+
+def _spellings(module: str, op: str) -> list[str]:
+    parts = module.split(".")
+    names = [".".join(parts[: end + 1]) for end in range(len(parts))] + [op]
+    if op.count(".") == 2:
+        namespace, name, _ = op.split(".")
+        names += [f"{namespace}.{name}", f"{namespace}::{name}", name]
+    return names

@@ -1,0 +1,78 @@
+"""Decides where steps begin: `step_on`."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.patching import patch
+from npu_probe.recording.recorder import Recorder
+
+
+class Stepper:
+    """An automatic step ends at the next root call, so several optimizers and what follows them stay in one."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._rule = recorder.config.step_on
+        self._updated = False
+        self._roots_called: set[str] = set()
+        self._lock = threading.RLock()
+        self.is_first_call_of_root = True
+        if self._rule == "auto":
+            # `type`, because `isinstance` would wake lazy proxies.
+            self._rule = "optimizer" if any(issubclass(type(o), Optimizer) for o in gc.get_objects()) else "forward"
+        recorder.steps_are_tokens = self._rule == "forward"
+
+    def install(self) -> Callable[[], None]:
+        undo = contextlib.ExitStack()
+        undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
+        if self._recorder.config.step_on == "auto":
+            original = Optimizer.__init__
+
+            @functools.wraps(original)
+            def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+                original(optimizer, *args, **kwargs)
+                self._updated |= self._rule == "forward" and bool(self._roots_called)  # that step is over
+                self._rule, self._recorder.steps_are_tokens = "optimizer", False
+
+            undo.callback(patch(Optimizer, "__init__", __init__))
+        return undo.close
+
+    def advance(self, step: int | None = None) -> None:
+        with self._lock:
+            self._updated = False
+            self._roots_called.clear()
+            self._recorder.open_step(self._recorder.step + 1 if step is None else step)
+
+    def before_root_call(self, path: str) -> None:
+        """Under `forward`, a step ends when a root is called again: a loss module stays with its model."""
+        recorder = self._recorder
+        with self._lock:
+            if self._updated or (self._rule == "forward" and path in self._roots_called):
+                self.advance()
+            self.is_first_call_of_root = path not in self._roots_called
+            self._roots_called.add(path)
+            recorder.root = 0 if recorder.root is None else recorder.root + 1
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _before_update(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._recorder.thread().in_optimizer = True
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _after_update(self, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._recorder.thread().in_optimizer = False
+        self._updated |= self._rule == "optimizer"
+        if self._recorder.config.level == "L0":
+            self._recorder.values.forget()  # an optimizer may write through `.data`, which L0 cannot see

@@ -1,0 +1,160 @@
+"""Every private torch name that recording relies on. tests/recording/test_torch_internals.py pins them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+_eval_frame = _C._dynamo.eval_frame
+_exclude = _C._SetExcludeDispatchKeyGuard
+
+ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")  # `backward` and `grad` both go through it
+LEAF_NODE: type = _C._functions.AccumulateGrad
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+unwrap_transform: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped
+no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def autocast_flags() -> tuple[str, ...]:
+    if not (_C._is_any_autocast_enabled() or torch.is_autocast_enabled("cpu")):
+        return ()
+    kinds = (kind for kind in ("cpu", "cuda", _C._get_privateuse1_backend_name()) if torch.is_autocast_enabled(kind))
+    return tuple(f"autocast:{str(torch.get_autocast_dtype(kind)).removeprefix('torch.')}" for kind in kinds)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Parameters and buffers by name, some of them None. `named_parameters` is many times slower."""
+    return module._parameters, module._buffers
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def written_arguments(op: OpOverload) -> set[str]:
+    """Knows more than the schema: batch norm writes its running statistics without declaring it."""
+    info = _C._SchemaInfo(op._schema)
+    return {argument.name for argument in op._schema.arguments if info.is_mutable(argument.name)}
+
+
+def is_composite(op: OpOverload) -> bool:
+    name = op.name()
+    return bool(_C._dispatch_has_kernel(name) and op.has_kernel_for_dispatch_key(_KEY.CompositeImplicitAutograd))
+
+
+def call_faithfully(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], track_versions: bool) -> Any:
+    """Call an operator from a dispatch mode as it would have run without one.
+
+    A mode's handler starts with these keys excluded. Kernels that conjugate or negate lazily would then
+    give wrong answers, and `_foreach_` operators would not bump version counters.
+    """
+    with _exclude(_KEY.Conjugate, False), _exclude(_KEY.Negative, False), _exclude(_KEY.ZeroTensor, False):
+        if not track_versions:
+            return op(*args, **kwargs)
+        with _exclude(_KEY.ADInplaceOrView, False):
+            return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own operators: no mode, autograd, autocast or transform sees or alters them."""
+    with (
+        _disable_current_modes(),
+        _C._DisableFuncTorch(),
+        _C._DisableAutocast(),
+        _C.DisableTorchFunction(),
+        torch.no_grad(),
+        _exclude(_KEY.Conjugate, False),
+        _exclude(_KEY.Negative, False),
+    ):
+        yield
+
+
+def set_mode(mode: TorchDispatchMode, present: bool) -> None:
+    """Put a mode at the bottom of this thread's stack, or take it out, whatever the user has entered since.
+
+    `mode.__enter__` would also set process-wide flags, which threads that overlap leave stuck.
+    """
+    stack = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
+    if present == any(entry is mode for entry in stack):
+        return
+    others = [entry for entry in stack if entry is not mode and not hasattr(entry, "_mode_key")]
+    for _ in range(len(others) + (not present)):
+        _C._pop_torch_dispatch_stack(None)
+    for entry in [mode] * present + others:
+        _C._push_on_torch_dispatch_stack(entry)
+
+
+def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
+    """Dynamo will not compile the function's frame. Unlike `torch.compiler.disable`, it adds no cost per call."""
+
+    def mark(function: F) -> F:
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
+
+
+def loaded_class(module_name: str, class_name: str) -> type | tuple[()]:
+    """A class to test with `isinstance`, without the cost of importing a module that the run does not use."""
+    found: type | tuple[()] = getattr(sys.modules.get(module_name), class_name, ())
+    return found
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, loaded_class("torch._dynamo.eval_frame", "OptimizedModule"))
+
+
+def runs_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or is_compiled_wrapper(module)
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What a DDP, FSDP, compile or checkpoint wrapper wraps."""
+    children = module._modules
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return children["module"]
+    for name in ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
+        if name in children:
+            return children[name]
+    return None
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

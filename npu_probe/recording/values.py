@@ -1,0 +1,271 @@
+"""Decides when a tensor's content is a new value, and which call produced it.
+
+NumPy, `.data` and hand-written kernels write without a trace, so an activation is checked whenever a call
+reads it. Parameters and buffers are trusted until the step ends or we see a write.
+"""
+
+import torch
+
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range
+from npu_probe.recording.meter import Meter, host_address
+from npu_probe.recording.readable import Readable, is_ordinary, make_readable, shape_of
+from npu_probe.recording.selection import Choice
+from npu_probe.storage import format as fmt
+from npu_probe.storage.geometry import footprint, is_dense, walk
+
+_ALWAYS_CHECKED_ELEMENTS = 4096  # constants this small cost less to check than to doubt
+_BASE_CHECK_FACTOR = 4  # a base more than this much larger than its view is not read to check the view
+
+
+class Place:
+    """A readable tensor, and where its data lies."""
+
+    __slots__ = ("geometry", "memory", "shard", "size", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, memories: Memories, shard: fmt.Shard | None = None) -> None:
+        storage = tensor.untyped_storage()
+        self.tensor = tensor
+        self.memory: Memory = memories.of(storage)
+        self.size = storage.nbytes()
+        self.geometry: Geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        self.shard = shard
+
+    def holds(self, geometry: Geometry) -> bool:
+        """FSDP shrinks storages under live tensors, and reading those would crash the process."""
+        return byte_range(geometry)[1] <= self.size or 0 in geometry[1]
+
+
+class Values:
+    def __init__(self, meter: Meter, sees_writes: bool) -> None:
+        self._meter = meter
+        self._memories = Memories()
+        self._sees_writes = sees_writes
+        self.forget = self._memories.forget_values
+        self.close = self._memories.clear
+
+    def name_constant(self, tensor: torch.Tensor, role: str, name: str) -> None:
+        place = self._place(tensor)
+        if isinstance(place, Place):
+            place.memory.role = role
+            place.memory.names.setdefault(place.geometry[0], name)
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        place = self._place(tensor)
+        return place.memory.names.get(place.geometry[0]) if isinstance(place, Place) else None
+
+    def read(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None) -> Known:
+        """The value that a call reads. A module names itself as `producer` of whatever is new in its result."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return self._untracked(tensor, place, role, choice, producer)
+        memory = place.memory
+        known = memory.values.get(place.geometry)
+        if known is not None and (known.saved or not choice.save) and self._is_trusted(place, known):
+            return known
+        status = fmt.MEASURED if memory.unwritten is None else self._unwritten_status(place, memory.unwritten)
+        if status == fmt.UNINITIALISED:
+            return self._unread(place, role, status, memory.writer)
+        if known is None:
+            fresh = self._new(place, role, memory.writer if producer is None else producer)
+            fresh.line.status = status
+            if producer is not None:
+                memory.writer = producer
+            return self._measure(place, fresh, choice)
+        if (
+            known.fingerprint is not None
+            and (known.saved or not choice.save)
+            and place.holds(place.geometry)
+            and self._meter.fingerprint(place.tensor, place.geometry) == known.fingerprint
+        ):
+            return known
+        return self._read_again(place, known, status, choice, producer)
+
+    def glance(self, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
+        """The value that a call refers to without reading it all, such as the input of a view operator."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return self._untracked(tensor, place, role, choice, None)
+        known = place.memory.values.get(place.geometry)
+        if place.memory.role == "parameter" and (known is None or known.base is None):
+            return self.read(tensor, role, choice)  # once a step, and its views then borrow the summary
+        return known or self._unread(place, role, fmt.DEFERRED, place.memory.writer)
+
+    def destination(self, tensor: torch.Tensor, role: str) -> Known:
+        """What a call is about to overwrite without reading it."""
+        return self._meter.unmeasured(self._describe_any(tensor, role), fmt.DESTINATION)
+
+    def produce(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int) -> Known:
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return self._untracked(tensor, place, role, choice, producer)
+        if place.memory.values or place.memory.unwritten:
+            self._overwrite(place, whole=True)
+        place.memory.writer = producer
+        return self._measure(place, self._new(place, role, producer), choice)
+
+    def write_part(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int) -> Known:
+        """The result of an indexed write. It is measured when something reads it."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return self._untracked(tensor, place, role, choice, producer)
+        self._overwrite(place, whole=False)
+        place.memory.writer = producer
+        return self._unread(place, role, fmt.DEFERRED, producer)
+
+    def write_unrecorded(self, tensor: torch.Tensor, whole: bool) -> None:
+        place = self._place(tensor)
+        if isinstance(place, Place):
+            self._overwrite(place, whole)
+            place.memory.writer, place.memory.written_before = None, True
+
+    def allocate(self, tensor: torch.Tensor) -> Place | None:
+        """Mark the memory that `empty` or `resize_` returned."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return None
+        if place.size and place.holds(place.geometry):
+            fingerprint = self._meter.fingerprint(place.tensor, place.geometry)
+            place.memory.unwritten = Unwritten(place.geometry, place.size, fingerprint)
+        return place
+
+    def uninitialised(self, tensor: torch.Tensor, role: str, producer: int) -> Known:
+        place = self.allocate(tensor)
+        if place is None:
+            return self._meter.unmeasured(self._describe_any(tensor, role), fmt.UNINITIALISED)
+        return self._unread(place, role, fmt.UNINITIALISED, producer)
+
+    def view(self, tensor: torch.Tensor, viewed: Known, role: str, choice: Choice, producer: int) -> Known:
+        """The result of a view operator, which some of them copy after all."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            return self._untracked(tensor, place, role, choice, producer)
+        base = viewed.base or viewed
+        line, (offset, shape, stride, dtype) = base.line, place.geometry
+        base_geometry = (line.offset, line.shape, line.stride, dtype)
+        if not place.memory.values:
+            return self.produce(tensor, role, choice, producer)
+        start, end = byte_range(place.geometry)
+        if place.memory.values.get(base_geometry) is not base or not _inside(start, end, base_geometry):
+            return self._unread(place, role, fmt.DEFERRED, producer)  # another dtype, or outside its base
+        known = self._new(place, base.role, producer)
+        known.base, known.line.base, known.line.name = base, base.id, line.name
+        known.saved = base.saved
+        if offset == line.offset and base.measured:
+            if walk(shape, stride) == walk(line.shape, line.stride):
+                known.borrows, known.fingerprint = True, base.fingerprint
+            else:
+                known.borrows = footprint(shape, stride) == footprint(line.shape, line.stride)
+        if place.geometry != base_geometry:
+            place.memory.values[place.geometry] = known
+        return self._meter.unmeasured(known, fmt.VIEW)
+
+    def _place(self, tensor: torch.Tensor) -> Place | Readable:
+        if is_ordinary(tensor):
+            return Place(tensor, self._memories)
+        try:
+            with internals.unobserved():
+                readable = make_readable(tensor)
+                if readable.tensor is None or readable.temporary:
+                    return readable
+                return Place(readable.tensor, self._memories, readable.shard)
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            return Readable(None, f"reading a {type(tensor).__name__} failed ({cause})")
+
+    def _new(self, place: Place, role: str, producer: int | None) -> Known:
+        memory = place.memory
+        if memory.role is None and isinstance(place.tensor, torch.nn.Parameter):
+            memory.role = "parameter"
+        known = self._meter.describe(place.tensor, place.geometry, memory.role or role)
+        known.line.producer, known.line.shard = producer, place.shard
+        known.line.carried = memory.written_before and producer is None
+        if memory.role is not None:
+            known.line.name = memory.names.get(place.geometry[0])
+            known.version = internals.version(place.tensor)
+        return known
+
+    def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
+        if not place.holds(place.geometry):
+            return self._meter.unmeasured(known, fmt.SKIPPED, "their storage had been freed")
+        place.memory.values[place.geometry] = known
+        return self._meter.measure(known, place.tensor, choice)
+
+    def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:
+        known = place.memory.values[place.geometry] = self._new(place, role, producer)
+        return self._meter.unmeasured(known, status)
+
+    def _is_trusted(self, place: Place, known: Known) -> bool:
+        if place.memory.role is None or not (known.measured or known.borrows):
+            return False
+        if self._sees_writes:
+            return known.base is not None or known.version == internals.version(place.tensor)
+        small = known.fingerprint is not None and place.tensor.numel() <= _ALWAYS_CHECKED_ELEMENTS
+        return not small and known.version == internals.version(place.tensor)
+
+    def _read_again(self, place: Place, known: Known, status: str, choice: Choice, producer: int | None) -> Known:
+        """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""
+        fresh = self._new(place, known.role, producer)
+        fresh.line.previous, fresh.line.status = known.id, status
+        base = known.base
+        if base is not None and not known.measured:
+            unchanged = self._is_unchanged(place, base)
+            if unchanged is not False:
+                fresh.base, fresh.line.base = base, base.id
+                fresh.saved = base.saved and unchanged is True
+        return self._measure(place, fresh, choice)
+
+    def _is_unchanged(self, place: Place, base: Known) -> bool | None:
+        """Whether the base of a view still holds what we measured. None if that is too costly to find out."""
+        geometry = (base.line.offset, base.line.shape, base.line.stride, place.geometry[3])
+        start, end = byte_range(geometry)
+        if base.fingerprint is None or end - start > _BASE_CHECK_FACTOR * place.tensor.nbytes or end > place.size:
+            return None
+        return self._meter.fingerprint(place.tensor, geometry) == base.fingerprint
+
+    def _overwrite(self, place: Place, whole: bool) -> None:
+        memory = place.memory
+        memory.overwrite(place.geometry)
+        if memory.unwritten is not None:
+            if not whole:
+                memory.unwritten.fingerprint = None
+                memory.unwritten.indexed = True
+            elif memory.unwritten.write(place.geometry, place.size):
+                memory.unwritten = None
+
+    def _unwritten_status(self, place: Place, unwritten: Unwritten) -> str:
+        """How far memory that came from `empty` can be believed."""
+        if unwritten.covers(place.geometry):
+            return fmt.MEASURED
+        if unwritten.fingerprint is not None and place.holds(unwritten.geometry):
+            if self._meter.fingerprint(place.tensor, unwritten.geometry) == unwritten.fingerprint:
+                return fmt.UNINITIALISED
+            if byte_range(place.geometry) == byte_range(unwritten.geometry) and is_dense(*place.geometry[1:3]):
+                place.memory.unwritten = None  # filled by NumPy or a hand-written kernel, and used as a whole
+                return fmt.MEASURED
+            return fmt.UNVERIFIED
+        unseen_write_possible = unwritten.untouched and not host_address(place.tensor)
+        return fmt.UNVERIFIED if unwritten.indexed or unseen_write_possible else fmt.UNINITIALISED
+
+    def _describe_any(self, tensor: torch.Tensor, role: str) -> Known:
+        stride = tensor.stride() if is_ordinary(tensor) else ()
+        return self._meter.describe(tensor, (0, shape_of(tensor), stride, tensor.dtype), role)
+
+    def _untracked(
+        self, tensor: torch.Tensor, readable: Readable, role: str, choice: Choice, producer: int | None
+    ) -> Known:
+        """A tensor whose memory does not simply hold its values is measured anew each time."""
+        known = self._describe_any(tensor, role)
+        known.line.producer, known.line.shard = producer, readable.shard
+        if readable.tensor is None:
+            return self._meter.unmeasured(known, fmt.SKIPPED, readable.reason)
+        known.line.reason = readable.reason
+        if readable.reason is not None and choice.save:
+            self._meter.note(f"Some values were not saved: {readable.reason}.")
+            choice = choice._replace(save=False)
+        return self._meter.measure(known, readable.tensor, choice)
+
+
+def _inside(start: int, end: int, geometry: Geometry) -> bool:
+    outer_start, outer_end = byte_range(geometry)
+    return outer_start <= start and end <= outer_end
