@@ -1,0 +1,1 @@
+"""Pairs two runs, measures their differences, and finds where those begin."""

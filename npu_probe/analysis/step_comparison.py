@@ -1,0 +1,60 @@
+"""Compares one step of one rank."""
+
+from dataclasses import dataclass
+
+from npu_probe.analysis.blame import Blame
+from npu_probe.analysis.causes import Explainer
+from npu_probe.analysis.coverage import count_coverage
+from npu_probe.analysis.difference import Differences
+from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.pairing import pair_records
+from npu_probe.analysis.precision import UNITS, prevailing_dtype
+from npu_probe.analysis.result import Coverage, Culprit
+from npu_probe.storage.format import Header
+from npu_probe.storage.records import Record
+
+
+@dataclass
+class StepResult:
+    culprits: list[Culprit]
+    coverage: Coverage
+    identical: bool
+    largest_error: float
+    gaps: list[str]
+
+
+def compare_step(
+    target: list[Record], reference: list[Record], headers: tuple[Header, Header], drift: Drift
+) -> StepResult:
+    dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
+    target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
+    pairing, differences = pair_records(target, reference), Differences()
+    blame = Blame(pairing, differences, max(dtypes, key=UNITS.__getitem__), drift)
+    blame.run(target)
+    explainer = Explainer(pairing, differences, blame, dtypes)
+    partners = pairing.sure | pairing.likely
+    coverage = count_coverage(target, partners, blame.judged)
+    coverage.add(count_coverage(reference, set(partners.values()), {pairing.sure[each] for each in blame.judged}))
+    gaps = list(differences.problems)
+    gaps += [
+        f"{doubt.record.name} (step {doubt.record.step}) differs, but it may have read memory that was never written."
+        for doubt in blame.doubts
+        if doubt.record.parent is None
+    ][:1]
+    forward = [record for record in target if record.phase == "forward"]
+    final = [record for record in forward if record.kind == "module" and record.parent is None] or forward
+    errors = [blame.error_of(v.content) for r in final for v in r.outputs if blame.is_judged(v.content)]
+    culprits = [explainer.explain(finding) for finding in blame.findings]
+    return StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps)
+
+
+def _shared_kinds(records: list[Record], other: Header) -> list[Record]:
+    """Runs at different levels are compared at what both have recorded."""
+    absent = {"L0": "op", "L1": "module"}.get(other.config.get("level", ""))
+    kept = [record for record in records if record.kind != absent]
+    if absent is None or not kept:
+        return records
+    for record in kept:
+        if record.parent is not None and record.parent.kind == absent:
+            record.parent = None
+    return kept
