@@ -1,0 +1,1 @@
+"""A small transformer with a planted bug. Its lines count as a user's source."""

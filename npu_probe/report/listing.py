@@ -1,0 +1,55 @@
+"""A dump as text: an overview, and a line for each record."""
+
+from collections.abc import Iterator
+
+from npu_probe.config import Numbers
+from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Record, Value
+
+
+def overview(run: Run) -> Iterator[str]:
+    header = run.header()
+    yield f"{run.path}: {'complete' if run.complete else 'INCOMPLETE'}"
+    yield f"  recorded  level {header.config.get('level')}, task {header.config.get('task')}, {header.started}"
+    yield f"  on        {header.device}, torch {header.versions.get('torch')}"
+    yield f"  ranks     {_ranges(run.ranks)}"
+    yield f"  steps     {_ranges(run.steps)}"
+    for warning in run.warnings:
+        yield f"  warning   {warning}"
+
+
+def record_line(record: Record) -> str:
+    results = "; ".join(map(_brief, record.outputs[:2])) + ("; ..." if len(record.outputs) > 2 else "")
+    return f"{record.name}  {results}".rstrip()
+
+
+def record_details(record: Record) -> Iterator[str]:
+    yield record.name + "".join(f" [{flag}]" for flag in record.flags)
+    if record.source:
+        yield f"  source    {record.source}  {record.code}"
+    if record.line.arguments:
+        yield f"  given     {', '.join(f'{name}={value!r}' for name, value in record.arguments.items())}"
+    for value in record.inputs:
+        origin = f"from {value.producer}" if value.producer else value.name or ""
+        yield f"  in        {value.path}: {_full(value)}  {origin}".rstrip()
+    for value in record.outputs:
+        yield f"  out       {value.path}: {_full(value)}"
+
+
+def _brief(value: Value) -> str:
+    facts = value.status if value.norm is None else f"norm {value.norm:.5g}"
+    counts = "".join(f", {n} {what}" for n, what in ((value.nan_count, "NaN"), (value.inf_count, "Inf")) if n)
+    return f"{value.dtype}{list(value.shape)} {facts}{counts}"
+
+
+def _full(value: Value) -> str:
+    statistics = {"min": value.min, "max": value.max, "mean": value.mean}
+    parts = [_brief(value), *(f"{name} {number:.5g}" for name, number in statistics.items() if number is not None)]
+    return ", ".join(parts + ["saved"] * value.content.saved) + (f" ({value.reason})" if value.reason else "")
+
+
+def _ranges(numbers: list[int]) -> str:
+    ranges: list[tuple[int, int]] = []
+    for number in numbers:
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number, number))
+    return str(Numbers(tuple(ranges))) if ranges else "none"

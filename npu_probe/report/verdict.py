@@ -1,0 +1,51 @@
+"""The result of a comparison, in a few lines of text."""
+
+import math
+
+from npu_probe.analysis.result import Culprit, Result
+
+_MOST_OTHERS = 4
+
+
+def format_error(error: float) -> str:
+    return "0" if error == 0 else "unbounded" if math.isinf(error) else f"{error:.1e}"
+
+
+def format_result(result: Result) -> str:
+    lines = [f"{result.verdict.upper()}: {_headline(result)}"]
+    if result.culprits:
+        lines += _describe(result.culprits[0])
+    others = result.culprits[1:]
+    lines += [f"  also      {_place(culprit)}, {culprit.op}: {culprit.detail}" for culprit in others[:_MOST_OTHERS]]
+    if len(others) > _MOST_OTHERS:
+        lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")
+    coverage = result.coverage
+    if coverage.total:
+        counts = f"{coverage.paired:,} of {coverage.total:,} calls in the two runs"
+        lines.append(f"  paired    {counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered")
+    lines += [f"  gap       {gap}" for gap in result.gaps]
+    lines += [f"  note      {note}" for note in result.notes]
+    return "\n".join(lines)
+
+
+def _place(culprit: Culprit) -> str:
+    return culprit.module or "the top level"
+
+
+def _headline(result: Result) -> str:
+    if result.verdict == "diverged":
+        first = result.culprits[0]
+        return f"the runs part in {_place(first)} ({first.phase}, step {first.step}, rank {first.rank})"
+    if result.verdict == "rounding":
+        return f"the runs differ by no more than rounding explains (results by {format_error(result.largest_error)})"
+    if result.verdict == "identical":
+        return "every compared value has the same bits"
+    return "no difference was found, but not everything could be checked"
+
+
+def _describe(culprit: Culprit) -> list[str]:
+    lines = [f"  operator  {culprit.op}", f"  source    {culprit.source or 'unknown'}"]
+    if culprit.code:
+        lines.append(f"              {culprit.code}")
+    lines.append(f"  error     {format_error(culprit.input_error)} in, {format_error(culprit.error)} out (relative L2)")
+    return [*lines, f"  cause     {culprit.detail}"]
