@@ -1,0 +1,27 @@
+import itertools
+
+import pytest
+import torch
+
+import npu_probe
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def record(tmp_path):
+    """record(model, run, **options) captures `run()` into a new folder, and returns the loaded dump."""
+    numbers = itertools.count()
+
+    def record(model, run, **options):
+        folder = tmp_path / f"run{next(numbers)}"
+        with npu_probe.capture(model, folder, **options):
+            run()
+        return npu_probe.load(folder)
+
+    return record

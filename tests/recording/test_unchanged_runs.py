@@ -1,0 +1,97 @@
+"""The first promise: a capture does not change the run."""
+
+import functools
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import optimizer
+
+import npu_probe
+from tests.cases.workloads import SLOW, WORKLOADS, first_difference, mlp, train
+
+# Under any dispatch mode, torch computes these by another formula. docs/usage.md lists them.
+OTHER_FORMULA = {"prod", "svdvals_no_grad", "eigvalsh_no_grad"}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in WORKLOADS]
+
+
+@functools.cache
+def unobserved(name):
+    return WORKLOADS[name]()[1]()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_workload_keeps_its_bits(name, tmp_path):
+    want = unobserved(name)
+    for level, task in [("L0", "statistics"), ("L1", "statistics"), ("mix", "tensor")]:
+        model, run = WORKLOADS[name]()
+        with npu_probe.capture(model, tmp_path / level, level=level, task=task):
+            got = run()
+        dump = npu_probe.load(tmp_path / level)
+        assert dump.complete, dump.warnings
+        if name in OTHER_FORMULA and level != "L0":
+            assert any("intrusive" in record.flags for record in dump.records())
+            assert any("another formula" in warning for warning in dump.warnings)
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        else:
+            assert first_difference(want, got) is None, level
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in SLOW | {"meta", "fake", "state_dict_save"}])
+def test_two_equal_runs_are_identical(name, record):
+    runs = [record(*WORKLOADS[name]()) for _ in range(2)]
+    result = npu_probe.compare(*runs)
+    assert (result.verdict, result.gaps) == ("identical", [])
+
+
+def installed():
+    hooks = {name: dict(value) for name, value in vars(nn.modules.module).items() if name.startswith("_global_f")}
+    return (
+        hooks,
+        nn.Module.__call__,
+        torch.autograd._engine_run_backward,
+        optimizer.Optimizer.__init__,
+        dict(optimizer._global_optimizer_pre_hooks),
+        dict(optimizer._global_optimizer_post_hooks),
+        torch._C._len_torch_dispatch_stack(),
+        torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
+        set(threading.enumerate()),
+    )
+
+
+@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+def test_nothing_is_left_after_an_exception(level, tmp_path):
+    model, before = mlp(), installed()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        with npu_probe.capture(model, tmp_path, level=level, step_on="auto"):
+            train(model)
+            assert installed() != before
+            model(torch.ones(3))
+    assert installed() == before
+    dump = npu_probe.load(tmp_path)
+    assert dump.complete
+    assert "raised" in list(dump.records())[-1].flags
+
+
+def test_graph_that_outlives_the_capture_has_no_hooks(tmp_path):
+    model = mlp()
+    with npu_probe.capture(model, tmp_path):
+        y = model(torch.ones(2, 16))
+    probe_of_hooks = y.grad_fn.register_prehook(lambda grads: None)
+    assert len(probe_of_hooks.hooks_dict_ref()) == 1
+
+
+def test_users_own_mode_may_span_steps(tmp_path):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = nn.Linear(4, 4)
+    with npu_probe.capture(model, tmp_path, steps=[1]) as probe, FlopCounterMode(display=False) as counter:
+        for _ in range(3):
+            model(torch.ones(1, 4))
+            probe.step()
+    assert counter.get_total_flops() == 3 * 32
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert {record.step for record in npu_probe.load(tmp_path).records()} == {1}

@@ -1,0 +1,37 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def find(run, op=None, **fields):
+    """The records whose operator's name holds `op`, and whose other fields are equal to those given."""
+    return [
+        record
+        for record in run.records()
+        if (op is None or op in record.op) and all(getattr(record, name) == value for name, value in fields.items())
+    ]
+
+
+def only(run, op=None, **fields):
+    (record,) = find(run, op, **fields)
+    return record
+
+
+def environment(**variables):
+    return {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in variables.items()}}
+
+
+def run_script(folder, source, *arguments, check=True, **variables):
+    """Run Python source in a process of its own, in `folder`."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(source), encoding="utf-8")
+    command = [sys.executable, str(script), *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=600)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
