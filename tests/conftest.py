@@ -1,4 +1,6 @@
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,3 +27,10 @@ def record(tmp_path):
         return npu_probe.load(folder)
 
     return record
+
+
+@pytest.fixture
+def big_folder():
+    """Removed at once: pytest keeps `tmp_path` for three runs, and these dumps take gigabytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)

@@ -32,6 +32,8 @@ def run_script(folder, source, *arguments, check=True, **variables):
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source), encoding="utf-8")
     command = [sys.executable, str(script), *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=600
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

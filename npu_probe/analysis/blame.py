@@ -92,8 +92,6 @@ class Blame:
     def _take(self, record: Record, value: Value, other: Value | None) -> Flow:
         """Judge an input, unless it has been judged as the result of an earlier call."""
         flow = self._flow_of(record, value)
-        if record.kind == "op":
-            self._unconsumed.pop(value.content, None)
         if other is None:
             return flow
         if flow.partner is other.content:
@@ -104,7 +102,7 @@ class Blame:
         given = value.content.producer is None and value.content.replaces is None
         if given and value.role in ("parameter", "buffer"):
             allowed = max(self._given_allowance(value, other), self._drift.allowance(value.name))
-        elif given and record.parent is None and not flow.noise:
+        elif given and record.parent is None and not flow.noise and record.kind != "value":
             allowed = self._given_allowance(value, other)
         else:
             allowed = REGION_MARGIN * (flow.noise + self._unit)
@@ -145,6 +143,9 @@ class Blame:
     def _judge_op(self, record: Record) -> None:
         flows = self._take_inputs(record)
         incoming = join(flows)
+        if self._unconsumed:
+            for value in record.inputs:
+                self._unconsumed.pop(value.content, None)
         if not record.outputs and record.line.returned:
             self._host_error = max(self._host_error, 1.0 if incoming.blamed else incoming.error)
         partner = self._pairing.sure.get(record)
@@ -155,7 +156,7 @@ class Blame:
         ]
         compared = partner is not None and len(record.outputs) == len(partner.outputs)
         for value, other in pair_values(record.outputs, partner.outputs if partner else []):
-            difference = other and self._compare(value, other)
+            difference = self._compare(value, other) if other else None
             expected = self._expected(
                 record, operands, value, incoming, wanted=difference is None or bool(difference.error)
             )
@@ -169,6 +170,8 @@ class Blame:
                 allowed = OP_MARGIN * expected
                 if not difference.identical and self._has_other_setting(record, incoming):
                     finding.cause, allowed = "argument", -1.0
+                elif record.collective is not None:
+                    finding.cause, allowed = "collective", REGION_MARGIN * (incoming.noise + self._unit)
                 flow = self._settle(finding, incoming, allowed, sure=incoming.suspicion is None)
             self._flows[value.content] = flow
             if flow.suspicion is not None and flow.partner is not None and record.parent is None:
@@ -203,7 +206,7 @@ class Blame:
         compared = partner is not None and bool(record.outputs) == bool(partner.outputs)
         for value, other in pair_values(record.outputs, partner.outputs if partner else []):
             flow = self._flows.get(value.content, inside)
-            difference = other and self._compare(value, other)
+            difference = self._compare(value, other) if other else None
             if other is None or difference is None:
                 compared &= other is not None and value.status in HOLDS_NO_DATA
             else:

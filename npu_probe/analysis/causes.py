@@ -103,6 +103,8 @@ class Explainer:
 
     def _special(self, finding: Finding, record: Record) -> Cause | None:
         value, other = finding.value, finding.reference
+        if finding.cause == "collective":
+            return "collective", "This rank's input agrees: the difference came from another rank, or in transit."
         if finding.cause == "flip":
             return "flip", "Rounding flipped a discrete choice, and the results went apart from there."
         if finding.difference.special != "nonfinite" or (finding.at_input and record is finding.record):
@@ -122,6 +124,8 @@ class Explainer:
 
     def _given(self, finding: Finding, record: Record) -> Cause | None:
         value, other = finding.value, finding.reference
+        if record.inputs and all(each.norm is None and each.producer is None for each in record.inputs):
+            return "input", "Its input differs already, and no recorded call made it."
         if record is not finding.record or (not finding.at_input and value.content.replaces is None):
             return None
         if value.content.replaces is not None or other.content.replaces is not None:
@@ -150,12 +154,12 @@ class Explainer:
         """Only if the result has the right values in the wrong order, or the reference's input was contiguous."""
         partner = self._pairing.sure.get(record)
         for value, other in pair_values(record.inputs, partner.inputs if partner else []):
-            if record.kind == "op" and _is_strided(value):
-                if (other and not _is_strided(other)) or _is_reordered(finding, self._unit):
-                    return (
-                        "noncontiguous",
-                        f"Its input `{value.path}` is not contiguous (strides {list(value.stride)}).",
-                    )
+            telling = (other and not _is_strided(other)) or _is_reordered(finding, self._unit)
+            if record.kind == "op" and _is_strided(value) and telling:
+                return (
+                    "noncontiguous",
+                    f"Its input `{value.path}` is not contiguous (strides {list(value.stride)}).",
+                )
         return None
 
     def _other_operators(self, finding: Finding, record: Record) -> Cause | None:

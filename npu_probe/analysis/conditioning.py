@@ -76,7 +76,7 @@ def selects(inputs: Sequence[Operand], result: Operand) -> float:
 @_rule("sum index_add index_put scatter_add embedding_dense_backward")
 def sums(inputs: Sequence[Operand], result: Operand) -> float:
     """Errors that are alike add up faster than independent ones, even where the values cancel."""
-    return max(x.absolute * max(1.0, x.size / result.size) ** 0.25 for x in inputs)
+    return max(x.absolute * math.pow(max(1.0, x.size / result.size), 0.25) for x in inputs)
 
 
 @_rule("mean avg_pool2d adaptive_avg_pool2d")

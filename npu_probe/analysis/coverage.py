@@ -20,7 +20,7 @@ def count_coverage(records: Sequence[Record], paired: Collection[Record], judged
             reaches_judged.update(value.content for value in record.inputs)
         if record in judged:
             coverage.judged += 1
-        elif record.recomputed or _inside_judged(record, judged) or _only_feeds(results, reaches_judged):
+        elif record.recomputed or _inside_judged(record, judged) or _only_feeds(record, reaches_judged):
             coverage.covered += 1
         else:
             uncovered.append(record)
@@ -35,5 +35,7 @@ def _inside_judged(record: Record, judged: Collection[Record]) -> bool:
     return outer is not None
 
 
-def _only_feeds(results: list[Content], reaches_judged: set[Content]) -> bool:
-    return all(result in reaches_judged or result.line.status in HOLDS_NO_DATA for result in results)
+def _only_feeds(record: Record, reaches_judged: set[Content]) -> bool:
+    if not record.inputs and record.call is not None and record.kind == "op" and "random" not in record.flags:
+        return True  # a constant that a module makes for itself counts only through the calls that use it
+    return all(v.content in reaches_judged or v.status in HOLDS_NO_DATA or v.device == "meta" for v in record.outputs)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from npu_probe.analysis.arrays import CHUNK, elements
 from npu_probe.analysis.precision import is_discrete
 from npu_probe.errors import DumpError
+from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW
 from npu_probe.summary.model import SKETCH_FLOOR, Summary, sketch_distance
@@ -63,9 +64,8 @@ class Differences:
 
     def _measure(self, target: Content, reference: Content) -> Difference | None:
         mine, theirs = target.line, reference.line
-        if mine.shape != theirs.shape and mine.dtype and theirs.dtype:
-            if [size for size in mine.shape if size != 1] != [size for size in theirs.shape if size != 1]:
-                return _special("shape")
+        if mine.shape != theirs.shape and mine.dtype and theirs.dtype and _squeezed(mine) != _squeezed(theirs):
+            return _special("shape")
         if target.borrowed or reference.borrowed:
             if target.base and reference.base and _same_window(target, target.base, reference, reference.base):
                 return self.between(target.base, reference.base)
@@ -104,6 +104,10 @@ class Differences:
         if is_discrete(target.line.dtype) and target.line.dtype == reference.line.dtype and not target.borrowed:
             absolute = max(absolute, 1.0)  # the fingerprints differ, though float64 may not show it
         return _relative(absolute, target_norm, reference_norm, exact=True)
+
+
+def _squeezed(line: ValueLine) -> list[int]:
+    return [size for size in line.shape if size != 1]
 
 
 def _same_window(a: Content, a_base: Content, b: Content, b_base: Content) -> bool:

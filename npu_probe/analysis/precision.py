@@ -31,7 +31,7 @@ def prevailing_dtype(records: Sequence[Record], header: Header) -> str:
     """The coarsest of: the dtype of most parameters, the dtype of most results, and any autocast's dtype."""
     parameters: Counter[str] = Counter()
     results: Counter[str] = Counter()
-    candidates = set()
+    candidates: set[str] = set()
     for record in records:
         candidates.update(flag.partition(":")[2] for flag in record.flags if flag.startswith("autocast:"))
         if record.phase == "optimizer" or is_transparent(record):

@@ -27,7 +27,8 @@ def compare_step(
     target: list[Record], reference: list[Record], headers: tuple[Header, Header], drift: Drift
 ) -> StepResult:
     dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
-    target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
+    if headers[0].config.get("level") != headers[1].config.get("level"):
+        target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
     pairing, differences = pair_records(target, reference), Differences()
     blame = Blame(pairing, differences, max(dtypes, key=UNITS.__getitem__), drift)
     blame.run(target)

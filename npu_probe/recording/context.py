@@ -66,6 +66,7 @@ class ThreadState:
         self.frame: Frame | None = None
         self.inside_root = False
         self.in_optimizer = False
+        self.has_mode = False
         self.keeps_mode = False  # the dispatch mode stays also between root calls
         self.backward_depth = 0
         self.view_write: Origin | None = None

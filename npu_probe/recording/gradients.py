@@ -247,8 +247,7 @@ class Gradients:
             callers = recorder.backward_callers
             del callers[max(index for index, (state, _) in enumerate(callers) if state is thread)]
             thread.backward_depth -= 1
-            if internals.current_node() is None:
-                recorder.sync_mode()
+            recorder.sync_mode()
 
 
 def _made_since(node: Any, first_number: int) -> bool:

@@ -8,6 +8,7 @@ import platform
 import shutil
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ def _device_name() -> str:
 def _numerics_flags() -> dict[str, Any]:
     backends: Any = torch.backends
     npu: Any = getattr(torch, "npu", None)
-    readers = {
+    readers: dict[str, Callable[[], Any]] = {
         "default_dtype": lambda: str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
         "float32_matmul_precision": torch.get_float32_matmul_precision,

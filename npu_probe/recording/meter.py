@@ -81,7 +81,7 @@ class Meter:
         if not address or self._structure_only:
             return None
         offset, shape, stride, dtype = geometry
-        address += offset * dtype.itemsize - tensor.storage_offset() * tensor.itemsize
+        address += offset * dtype.itemsize - int(tensor.storage_offset()) * tensor.itemsize
         found = native.fingerprint_memory(address, dtype, shape, stride)
         if found is None and dtype is tensor.dtype:
             with internals.unobserved():

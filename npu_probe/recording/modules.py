@@ -39,14 +39,21 @@ class ModuleSource:
                 return original(module, *args, **kwargs)
             return observe(original, module, args, kwargs)
 
-        return patch(nn.Module, "__call__", __call__)
+        unpatch = patch(nn.Module, "__call__", __call__)
+        internals.declare_plain_module_call(__call__)
+
+        def undo() -> None:
+            unpatch()
+            internals.declare_plain_module_call(original)
+
+        return undo
 
     def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         thread = recorder.thread()
         if thread.inside_root and not recorder.live:
             return original(module, *args, **kwargs)
-        named = recorder.names.find(module, thread.frame and thread.frame.module)
+        named = recorder.names.find(module, thread.frame.module if thread.frame else None)
         if named is None:
             return original(module, *args, **kwargs)
         if thread.inside_root or internals.current_node() is not None:

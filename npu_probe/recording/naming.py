@@ -67,6 +67,8 @@ class Names:
         named = self._by_id.get(id(module))
         if named is not None:
             return named
+        if internals.is_compiler_graph(module):
+            return None
         inner = innermost(module)
         if inner is not module:
             # The inner module of a compiled one is never called, so the wrapper speaks for it.

@@ -35,7 +35,7 @@ class Probe:
             raise ProbeError(
                 f"A capture into {Probe.active.config.dump_path} is running. Close it before you start another."
             )
-        self.config = config
+        self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None
         self._undo = contextlib.ExitStack()
@@ -140,7 +140,7 @@ if hasattr(os, "register_at_fork"):
 def _as_models(model: object) -> list[nn.Module] | None:
     if model is None:
         return None
-    models = list(model) if isinstance(model, list | tuple) else [model]
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not models or not all(isinstance(each, nn.Module) for each in models):
         raise ConfigError(
             f"`model` cannot be this {type(model).__name__}. Give an nn.Module, a list of them, or None for all."

@@ -103,10 +103,12 @@ class Recorder:
 
     def sync_mode(self) -> None:
         """Have the dispatch mode on this thread only while it is needed: even an idle one costs time."""
-        if self.mode is not None:
+        if self.mode is not None and internals.current_node() is None:  # backward restores the stack after each node
             thread = self.thread()
             wanted = self.live and (thread.keeps_mode or thread.inside_root or thread.backward_depth > 0)
-            internals.set_mode(self.mode, wanted)
+            # The stack alone would mislead: torch takes modes off it for a while, and then puts them back.
+            if wanted != thread.has_mode and internals.set_mode(self.mode, wanted):
+                thread.has_mode = wanted
 
     def wants(self, phase: str, root: int | None) -> bool:
         tokens = self.config.token_range

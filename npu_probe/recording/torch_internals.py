@@ -101,19 +101,21 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def set_mode(mode: TorchDispatchMode, present: bool) -> None:
+def set_mode(mode: TorchDispatchMode, present: bool) -> bool:
     """Put a mode at the bottom of this thread's stack, or take it out, whatever the user has entered since.
 
     `mode.__enter__` would also set process-wide flags, which threads that overlap leave stuck.
+    Returns whether the stack has changed.
     """
     stack = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
     if present == any(entry is mode for entry in stack):
-        return
+        return False
     others = [entry for entry in stack if entry is not mode and not hasattr(entry, "_mode_key")]
     for _ in range(len(others) + (not present)):
         _C._pop_torch_dispatch_stack(None)
     for entry in [mode] * present + others:
         _C._push_on_torch_dispatch_stack(entry)
+    return True
 
 
 def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
@@ -131,6 +133,13 @@ def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
 dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
 
 
+def declare_plain_module_call(call: object) -> None:
+    """Dynamo skips over the `nn.Module.__call__` that it knows. It would trace any other, and recompile without it."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        if hasattr(sys.modules.get(name), "unpatched_nn_module_call"):
+            vars(sys.modules[name])["unpatched_nn_module_call"] = call
+
+
 def loaded_class(module_name: str, class_name: str) -> type | tuple[()]:
     """A class to test with `isinstance`, without the cost of importing a module that the run does not use."""
     found: type | tuple[()] = getattr(sys.modules.get(module_name), class_name, ())
@@ -139,6 +148,13 @@ def loaded_class(module_name: str, class_name: str) -> type | tuple[()]:
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
     return isinstance(module, loaded_class("torch._dynamo.eval_frame", "OptimizedModule"))
+
+
+def is_compiler_graph(module: nn.Module) -> bool:
+    """Dynamo's graphs and AOTAutograd's are modules too, but not the user's."""
+    return isinstance(module, torch.fx.GraphModule) and (
+        hasattr(module, "compile_subgraph_reason") or "dynamo_compile_id" in module.meta
+    )
 
 
 def runs_compiled(module: nn.Module) -> bool:

@@ -28,7 +28,7 @@ class Place:
         self.tensor = tensor
         self.memory: Memory = memories.of(storage)
         self.size = storage.nbytes()
-        self.geometry: Geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        self.geometry: Geometry = (int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype)
         self.shard = shard
 
     def holds(self, geometry: Geometry) -> bool:

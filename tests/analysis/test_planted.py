@@ -10,7 +10,9 @@ def references():
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("level", "task"), [("mix", "statistics"), ("mix", "tensor"), ("L0", "statistics"), ("L1", "statistics")])
+@pytest.mark.parametrize(
+    ("level", "task"), [("mix", "statistics"), ("mix", "tensor"), ("L0", "statistics"), ("L1", "statistics")]
+)
 def test_planted_case(name, level, task, record, references):
     case = CASES[name]
     if (level, task) not in references:

@@ -30,7 +30,7 @@ def first_difference(want, got):
     """None if the lists are bit-identical (NaNs and signed zeros included), else a description."""
     if len(want) != len(got):
         return f"{len(want)} tensors vs {len(got)}"
-    for i, pair in enumerate(zip(want, got)):
+    for i, pair in enumerate(zip(want, got, strict=True)):
         a, b = (t.detach().resolve_conj().resolve_neg() for t in pair)
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return f"[{i}] {a.dtype}{list(a.shape)} vs {b.dtype}{list(b.shape)}"
@@ -277,11 +277,11 @@ def _selective():
     return ckpt.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default, torch.ops.aten.sum.default])
 
 
-for _n, _kw in dict(
-    reentrant=dict(use_reentrant=True),
-    nonreentrant=dict(use_reentrant=False),
-    selective=dict(use_reentrant=False, context_fn=_selective),
-).items():
+for _n, _kw in {
+    "reentrant": {"use_reentrant": True},
+    "nonreentrant": {"use_reentrant": False},
+    "selective": {"use_reentrant": False, "context_fn": _selective},
+}.items():
     trained(f"checkpoint_{_n}", lambda kw=_kw: Fn(lambda s, x: ckpt.checkpoint(s.net, x, **kw), net=mlp()))
 
 

@@ -1,0 +1,76 @@
+"""Pins the private torch behaviour that recording relies on, so that a new release fails here first."""
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from npu_probe.recording import torch_internals as internals
+
+aten = torch.ops.aten
+
+
+def test_nodes_are_numbered_in_order_and_known_while_they_run():
+    x, seen = torch.ones(1, requires_grad=True), []
+    number = internals.next_node_number()
+    y = x.sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.node_number(internals.current_node())))
+    y.backward()
+    assert seen == [number]
+    assert internals.current_node() is None
+    assert isinstance(y.grad_fn.next_functions[0][0], internals.LEAF_NODE)
+
+
+def test_engine_entry_takes_create_graph_fourth(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        *internals.ENGINE_ENTRY, lambda *args, **kwargs: calls.append((args[3], kwargs["accumulate_grad"])) or (x,)
+    )
+    x = torch.ones(1, requires_grad=True)
+    x.sin().backward(retain_graph=True)
+    torch.autograd.grad(x.sin(), x, create_graph=True, retain_graph=False)
+    assert calls == [(False, True), (True, False)]
+
+
+def test_storage_object_is_stable():
+    x = torch.ones(4)
+    assert id(x.untyped_storage()) == id(x[1:].untyped_storage())
+    assert internals.view_base(x[1:]) is x
+
+
+def test_schemas():
+    assert internals.written_arguments(aten.native_batch_norm.default) == {"running_mean", "running_var"}
+    assert internals.is_composite(aten.linear.default)
+    assert not internals.is_composite(aten.mm.default)
+
+
+def test_unobserved_hides_from_modes_and_autocast():
+    x = torch.ones(2, 2, requires_grad=True)
+    with FlopCounterMode(display=False) as counter, torch.autocast("cpu", torch.bfloat16):
+        assert internals.autocast_flags() == ("autocast:bfloat16",)
+        with internals.unobserved():
+            y = x @ x
+    assert (counter.get_total_flops(), y.dtype, y.requires_grad) == (0, torch.float32, False)
+    assert internals.autocast_flags() == ()
+
+
+def test_dynamo_skips_a_hidden_frame_and_shows_that_it_is_on():
+    seen = []
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def hidden():
+        seen.append((torch.compiler.is_compiling(), internals.dynamo_callback() is not None))
+
+    @torch.compiler.disable(recursive=False)
+    def caller():
+        hidden()
+
+    torch.compile(lambda: caller(), backend="eager")()
+    assert [compiling for compiling, _ in seen] == [False]
+    assert internals.dynamo_callback() is None
+
+
+def test_wrappers_are_recognised():
+    inner = nn.ReLU()
+    compiled = torch.compile(inner, backend="eager")
+    assert internals.wrapped_module(compiled) is inner
+    assert (internals.runs_compiled(compiled), internals.runs_compiled(inner)) == (True, False)
