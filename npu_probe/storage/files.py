@@ -2,12 +2,11 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import safetensors.numpy
 import xxhash
 
 from npu_probe.storage.format import (
@@ -22,16 +21,28 @@ from npu_probe.storage.format import (
     segment_name,
     tensor_file_name,
 )
-from npu_probe.storage.lines import encode_lines
+from npu_probe.storage.lines import encode, encode_lines
 
 SEGMENT_BYTES = 16 * 2**20
 REMEMBERED_TENSORS = 2**16  # equal bytes are found among this many recently seen tensors
 _HEADER_BYTES_PER_TENSOR = 128
+_TYPICAL_LINE_BYTES = 640
 _LINES_PER_WRITE = 256
 
 
 class BudgetSpentError(Exception):
     pass
+
+
+def _safetensors_header(tensors: Mapping[str, npt.NDArray[np.uint8]]) -> bytes:
+    """Written here, because the library's older releases copy every tensor first, which doubles the queue."""
+    entries, start = {}, 0
+    for key, data in tensors.items():
+        entries[key] = {"dtype": "U8", "shape": [data.nbytes], "data_offsets": [start, start + data.nbytes]}
+        start += data.nbytes
+    text = encode(entries)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 class DumpFiles:
@@ -46,13 +57,13 @@ class DumpFiles:
         self._file_of: OrderedDict[str, int] = OrderedDict()
         (folder / "records").mkdir()
 
-    def add_tensor(self, data: npt.NDArray[np.uint8]) -> tuple[int, str]:
-        """Where these bytes will be after the next `write`."""
+    def add_tensor(self, data: npt.NDArray[np.uint8], waiting_lines: int) -> tuple[int, str]:
+        """Where these bytes will be after the next `write`. Room is left for its lines: bytes alone are of no use."""
         key = xxhash.xxh3_128_hexdigest(data.data)
         if key in self._file_of:
             self._file_of.move_to_end(key)
         else:
-            self._spend(data.nbytes + _HEADER_BYTES_PER_TENSOR)
+            self._spend(data.nbytes + _HEADER_BYTES_PER_TENSOR, reserve=waiting_lines * _TYPICAL_LINE_BYTES)
             self._unwritten[key] = data
             self._file_of[key] = self._tensor_file
             if len(self._file_of) > REMEMBERED_TENSORS:
@@ -95,8 +106,11 @@ class DumpFiles:
         path = self._folder / name
         path.parent.mkdir(exist_ok=True)
         tensors, self._unwritten = self._unwritten, {}
-        safetensors.numpy.save_file(tensors, path)
-        path.chmod((self._folder / HEADER_FILE).stat().st_mode)  # safetensors ignores the umask
+        try:
+            self._append(name, _safetensors_header(tensors), *(data.data for data in tensors.values()))
+        except OSError:
+            path.unlink(missing_ok=True)  # no line points at it, and a full disk needs the room for the note
+            raise
         self.index(FileEntry(name, path.stat().st_size))
         self._tensor_file += 1
 
@@ -117,17 +131,18 @@ class DumpFiles:
             self._segment += 1
             self._segment_size = 0
 
-    def _spend(self, size: int) -> None:
-        if size > self._bytes_left:
+    def _spend(self, size: int, reserve: int = 0) -> None:
+        if size + reserve > self._bytes_left:
             raise BudgetSpentError
         self._bytes_left -= size
 
-    def _append(self, name: str, data: bytes) -> None:
+    def _append(self, name: str, *parts: bytes | memoryview) -> None:
         # No buffered file stays open: a forked child would flush its copy of the buffer a second time.
         descriptor = os.open(self._folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
-            rest = memoryview(data)
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
+            for part in parts:
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
         finally:
             os.close(descriptor)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from npu_probe.errors import DumpError
+from npu_probe.errors import DumpError, warn
 from npu_probe.storage.format import FORMAT_NAME, FORMAT_VERSION, HEADER_FILE, INDEX_FILE, Header
 from npu_probe.storage.lines import encode
 
@@ -51,6 +51,8 @@ def claim_folder(dump: Path, header: Header, overwrite: bool) -> Path:
                 _refuse_other_runs(dump, header)
             if not _create(folder, header):
                 _replace(folder, header, overwrite)
+            if overwrite and header.rank == 0:
+                _warn_of_higher_ranks(dump, header)
     except OSError as error:
         raise DumpError(f"Cannot create a dump in {dump}: {error.strerror}. Choose another dump_path.") from None
     return folder
@@ -60,7 +62,7 @@ def _claim_unranked(dump: Path, header: Header, overwrite: bool) -> Path:
     if not overwrite:
         _refuse_other_runs(dump, header)
     folders = (dump / f"proc{number}" for number in itertools.count())
-    return next(folder for folder in folders if _create(folder, header) or _take_stale(folder, header))
+    return next(folder for folder in folders if _create(folder, header) or (overwrite and _take_stale(folder, header)))
 
 
 def _take_stale(folder: Path, header: Header) -> bool:
@@ -83,6 +85,15 @@ def _refuse_other_runs(dump: Path, header: Header) -> None:
     for folder in process_folders(dump):
         if (folder / HEADER_FILE).exists() and read_header(folder).run_id != header.run_id:
             raise _taken(folder)
+
+
+def _warn_of_higher_ranks(dump: Path, header: Header) -> None:
+    """No process of this run will replace them. Say so now, not when the finished dump is refused."""
+    names = (folder.name for folder in process_folders(dump))
+    if left := [name for name in names if name.startswith("rank") and int(name[4:]) >= header.world_size]:
+        warn(
+            f"{dump} still holds {', '.join(left)} of a larger run. Remove them, or the dump will not open as a whole."
+        )
 
 
 def _taken(folder: Path) -> DumpError:

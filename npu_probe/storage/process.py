@@ -28,6 +28,8 @@ class ProcessDump:
             if self.complete:
                 self._damaged(f"{folder} is incomplete: its process was killed, ran out of disk, or is still running.")
             self._find_unlisted_steps()
+        places = [(entry.segment, entry.offset) for entry in self.starts.values()]
+        self._next_start = dict(zip(self.starts, places[1:], strict=False))
 
     def read_step(self, step: int, rank: int) -> list[Record]:
         return build_records(self._step_lines(self.starts[step]), step, rank, TensorStore(self.folder))
@@ -64,7 +66,10 @@ class ProcessDump:
                 self.starts[line.step] = StepEntry(line.step, segment, offset)
 
     def _step_lines(self, start: StepEntry) -> Iterator[Line]:
-        for _, _, line in self._lines_from(start):
+        limit = self._next_start.get(start.step)
+        for segment, offset, line in self._lines_from(start):
+            if limit is not None and (segment, offset) >= limit:
+                break  # after a cut segment, the next one goes on in the middle of a later step
             if isinstance(line, StepEnd):
                 return
             if isinstance(line, StepStart) and line.step != start.step:

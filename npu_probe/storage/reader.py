@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str] | Run) -> Run:
     """Open the folder that was given as `dump_path`, or the folder of one rank inside it."""
     if isinstance(path, Run):
         return path
-    dump = Path(path).expanduser()
+    dump = Path(os.path.expanduser(path))
     if not dump.is_dir():
         problem = "is a file, and a dump is a folder" if dump.exists() else "does not exist"
         raise DumpError(f"{dump} {problem}. Give the folder that was passed as dump_path.")
@@ -79,10 +79,16 @@ def load(path: str | os.PathLike[str] | Run) -> Run:
     processes = [ProcessDump(folder) for folder in folders]
     _refuse_mixed_runs(processes)
     by_rank = _number(processes)
-    header = processes[-1].header
-    wanted = numbers(header.config.get("ranks", "all"))
-    expected = range(header.world_size if header.rank is not None else 0)
-    return Run(dump, by_rank, [rank for rank in expected if rank in wanted and rank not in by_rank])
+    return Run(dump, by_rank, [rank for rank in _expected_ranks(processes[-1]) if rank not in by_rank])
+
+
+def _expected_ranks(process: ProcessDump) -> list[int]:
+    header = process.header
+    try:
+        wanted = numbers(header.config.get("ranks") or "all")
+    except ValueError:
+        raise DumpError(f"{process.folder / HEADER_FILE} has a damaged `ranks`. Copy the dump again.") from None
+    return [] if header.rank is None else [rank for rank in range(header.world_size) if rank in wanted]
 
 
 def _refuse_mixed_runs(processes: list[ProcessDump]) -> None:

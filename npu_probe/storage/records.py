@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from npu_probe.storage.format import CallLine, Collective, Shard, SourceLine, ValueLine, decode_argument
@@ -20,7 +21,7 @@ _NOT_MEASURED = Summary()
 class Content:
     """A tensor's content at one moment. Every call that saw it shares this object."""
 
-    __slots__ = ("base", "borrowed", "line", "producer", "replaces", "store", "summary")
+    __slots__ = ("_producer", "base", "borrowed", "line", "producer_name", "replaces", "store", "summary")
 
     def __init__(self, line: ValueLine, store: TensorStore) -> None:
         self.line = line
@@ -28,8 +29,18 @@ class Content:
         self.summary = line.summary or _NOT_MEASURED
         self.base: Content | None = None
         self.borrowed = False  # the summary is the base's, whose elements stand in another order
-        self.producer: Record | None = None
+        self.producer_name: str | None = None
+        self._producer: weakref.ref[Record] | None = None
         self.replaces: Content | None = None  # what the memory held before an unseen write
+
+    @property
+    def producer(self) -> Record | None:
+        """Valid while the caller holds the step's records. A strong link would be a cycle, and steps would pile up."""
+        return None if self._producer is None else self._producer()
+
+    @producer.setter
+    def producer(self, record: Record | None) -> None:
+        self._producer, self.producer_name = (None, None) if record is None else (weakref.ref(record), record.name)
 
     @property
     def size(self) -> int:
@@ -90,7 +101,7 @@ class Value:
     @property
     def producer(self) -> str | None:
         """The name of the record that made this value."""
-        return self.content.producer.name if self.content.producer else None
+        return self.content.producer_name
 
     @property
     def unseen_write(self) -> bool:
@@ -114,7 +125,19 @@ def _from_call(name: str) -> Any:
 class Record:
     """One call of a module or operator."""
 
-    __slots__ = ("forward", "inputs", "line", "module", "name", "origin", "outputs", "parent", "rank", "step")
+    __slots__ = (
+        "__weakref__",
+        "forward",
+        "inputs",
+        "line",
+        "module",
+        "name",
+        "origin",
+        "outputs",
+        "parent",
+        "rank",
+        "step",
+    )
 
     id: int = _from_call("id")
     kind: str = _from_call("kind")

@@ -26,6 +26,11 @@ class Unfinished(NamedTuple):
     summary: PendingSummary | None
     snapshot: Snapshot | None
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that this holds, on the host and on the device."""
+        return sum(part.nbytes for part in (self.summary, self.snapshot) if part is not None)
+
 
 # A callable runs on the writer's thread, once everything queued before it is on disk.
 Item = Line | Unfinished | Callable[[], object]
@@ -41,51 +46,55 @@ class Writer:
         self._max_bytes = max_bytes
         self._queue_bytes = queue_bytes
         self._most_lines = max(1, min(queue_bytes // 4 // _LINE_BYTES, 4 * _BATCH_LINES))
-        self._tensor_budget = queue_bytes - self._most_lines * _LINE_BYTES
+        self._tensor_budget = max(0, queue_bytes - self._most_lines * _LINE_BYTES)
         self._tensor_bytes = 0
         self._items: deque[Item] = deque()
         self._wake = threading.Event()
         self._room = threading.Condition()
         self._closing = False
+        self._has_noted_device = False
         self._thread = threading.Thread(target=self._run, name="npu_probe writer", daemon=True)
         self._thread.start()
 
     def put(self, item: Item) -> None:
-        if self._closing:
+        if self._closing and threading.current_thread() is not self._thread:
             return
         self._items.append(item)
-        if len(self._items) > self._most_lines and threading.current_thread() is not self._thread:
+        if type(item) is Unfinished:
+            # Counted here, not where the copy is made: one that an interrupt keeps from the queue must hold no room.
             with self._room:
-                self._wait_until(lambda: len(self._items) <= self._most_lines)
+                self._tensor_bytes += item.nbytes
+            if self._tensor_bytes > min(TENSOR_FILE_BYTES, self._tensor_budget // 2):
+                self._wake.set()
+        if not self._has_room() and threading.current_thread() is not self._thread:
+            self._wait_until(self._has_room)
 
     def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot:
         """Wait until the queue has room for `size` bytes, and only then make the copy. Queue it next."""
-        with self._room:
-            self._wait_until(lambda: self._tensor_bytes == 0 or self._tensor_bytes + size <= self._tensor_budget)
-            snapshot = make()
-            self._tensor_bytes += snapshot.nbytes
-            if self._tensor_bytes > min(TENSOR_FILE_BYTES, self._tensor_budget // 2):
-                self._wake.set()
-        return snapshot
+        self._wait_until(lambda: self._tensor_bytes <= 0 or self._tensor_bytes + size <= self._tensor_budget)
+        return make()
 
     def note(self, message: str, lost: bool = False) -> None:
-        self.put(lambda: self.failed or self._files.index(Note(message, lost)))
+        self.put(lambda: self._guarded(lambda: self._files.index(Note(message, lost))))
 
     def flush(self) -> None:
         done = threading.Event()
         self.put(done.set)
-        with self._room:
-            self._wait_until(done.is_set)
+        self._wait_until(done.is_set)
 
     def close(self) -> None:
         self._closing = True
         self._wake.set()
         self._thread.join()
 
+    def _has_room(self) -> bool:
+        return len(self._items) <= self._most_lines and self._tensor_bytes <= self._tensor_budget
+
     def _wait_until(self, ready: Callable[[], bool]) -> None:
-        while not ready() and self._thread.is_alive():
-            self._wake.set()
-            self._room.wait(WRITE_INTERVAL)
+        with self._room:
+            while not ready() and self._thread.is_alive():
+                self._wake.set()
+                self._room.wait(WRITE_INTERVAL)
 
     def _run(self) -> None:
         while not self._closing or self._items:
@@ -100,12 +109,12 @@ class Writer:
 
     def _write_batch(self, most: int) -> int:
         batch: list[Line | Unfinished] = []
-        callbacks = []
+        callbacks: list[Callable[[], object]] = []
         size = 0
         while len(batch) + len(callbacks) < most and size < TENSOR_FILE_BYTES:
             item = self._items.popleft()
             if isinstance(item, Unfinished):
-                size += item.snapshot.nbytes if item.snapshot else 0
+                size += item.nbytes
             if isinstance(item, Line | Unfinished):
                 batch.append(item)
             else:
@@ -128,22 +137,36 @@ class Writer:
             for item in batch:
                 if isinstance(item, Unfinished):
                     if item.snapshot is not None:
-                        item.line.tensor = self._files.add_tensor(item.snapshot.wait())
+                        self._collect_bytes(item.line, item.snapshot, len(lines))
                     lines.append(item.line)
                 else:
                     lines.append(item)
         finally:
             self._files.write(lines)  # what came before a failure is kept
 
+    def _collect_bytes(self, line: ValueLine, snapshot: Snapshot, waiting_lines: int) -> None:
+        try:
+            data = snapshot.wait()
+        except RuntimeError as error:
+            line.reason = self._device_failed("bytes", error)
+        else:
+            line.tensor = self._files.add_tensor(data, waiting_lines)
+
+    def _device_failed(self, what: str, error: RuntimeError) -> str:
+        """The calls that led to a device's failure are worth keeping, so writing goes on."""
+        if not self._has_noted_device:
+            self._has_noted_device = True
+            self._files.index(Note(f"The device did not deliver some values, so the dump is incomplete: {error}", True))
+        return f"the device did not deliver the {what}: {error}"
+
     def _collect_summaries(self, values: list[Unfinished]) -> None:
         if not values:
             return
         try:
             summaries = fetch([value.summary for value in values if value.summary is not None])
-        except RuntimeError as error:  # the device has failed, and the calls that led there are worth keeping
+        except RuntimeError as error:
             for value in values:
-                value.line.status, value.line.reason = SKIPPED, f"the device did not deliver the summary: {error}"
-            self._files.index(Note(f"The device did not deliver some summaries: {error}", lost=True))
+                value.line.status, value.line.reason = SKIPPED, self._device_failed("summary", error)
             return
         for value, summary in zip(values, summaries, strict=True):
             value.line.summary = summary
