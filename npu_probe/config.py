@@ -40,7 +40,7 @@ def nearest(word: object, valid: Iterable[str]) -> str:
 
 def _items(value: object) -> list[Any]:
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
+        return [part.strip() for part in re.split("[,\N{FULLWIDTH COMMA}]", value) if part.strip()]
     return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
 
 
@@ -89,7 +89,7 @@ def _phases(value: object) -> tuple[str, ...]:
 
 
 def _size(value: object) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(value).strip().lower().replace("_", ""))
     size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if size < 1:
         raise ValueError('Give a positive number of bytes, such as 1000000, "500MB" or "2GiB".')
@@ -104,9 +104,11 @@ def _switch(value: object) -> bool:
 
 
 def _folder(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip() or "\0" in os.fspath(value):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise ValueError("Give the path of a folder.")
-    return Path(value).expanduser().absolute()  # absolute, because the run may change its directory
+    if re.search(r"[\x00-\x1f]", os.fspath(value)):  # what JSON and TOML make of "runs\new"
+        raise ValueError("It holds a control character. Write a path with forward slashes.")
+    return Path(os.path.expanduser(value)).absolute()  # absolute, because the run may change its directory
 
 
 def _option(parse: Callable[[object], Any], default: Any = dataclasses.MISSING) -> Any:

@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +19,46 @@ else:
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
             raise ValueError(f"{key!r} is given twice")
-    return dict(pairs)
+        mapping[key] = value
+    return mapping
 
 
 class _YamlLoader(yaml.SafeLoader):
+    """Leaves scalars as text, for each option to parse: YAML would read `1:30` as 90, and the module `1.10` as 1.1."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _unique([(key.value, None) for key, _ in node.value])
+        _unique([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
 
 
 def _parse_yaml(text: str) -> Any:
-    return yaml.load(text, _YamlLoader)
+    try:
+        return yaml.load(text, _YamlLoader)
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        hint = " (put a pattern that begins with * in quotes)" if "alias" in f"{error.context} {error.problem}" else ""
+        raise ValueError(f"{where}{error.problem}{hint}") from None
 
 
 def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_unique)
 
 
-_PARSERS = {".json": _parse_json, ".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".json": _parse_json,
+    ".toml": tomllib.loads,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+}
 SUFFIXES = tuple(_PARSERS)
 
 
@@ -46,7 +66,7 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     if path.suffix.lower() not in _PARSERS:
         raise ConfigError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
     try:
-        data = path.expanduser().read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     try:
@@ -55,8 +75,9 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     try:
         content = _PARSERS[path.suffix.lower()](text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot parse {path}: {' '.join(str(error).split())}. Correct the file.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        remedy = "Replace its no-break spaces with plain ones" if "\N{NO-BREAK SPACE}" in text else "Correct the file"
+        raise ConfigError(f"Cannot parse {path}: {' '.join(str(error).split())}. {remedy}.") from None
     if content is None:
         return {}
     if not isinstance(content, dict):
