@@ -1,5 +1,6 @@
 """The `npu-probe` command. Each subcommand has a file of its own."""
 
+import traceback
 from typing import Any
 
 import click
@@ -11,15 +12,29 @@ from npu_probe.cli.output import COULD_NOT_JUDGE, say
 from npu_probe.cli.show import show
 from npu_probe.errors import ProbeError
 
+_INTERRUPTED = 130
+
 
 class _Commands(click.Group):
+    """Python and click exit with 1 on a crash and on Ctrl-C, which a script would take for a finding."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects
+        except (BrokenPipeError, click.ClickException, click.exceptions.Exit):
+            raise  # click handles these, and ends quietly under `| head`
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
         except (ProbeError, OSError) as error:
             say(f"Error: {error}", to_stderr=True)
+            ctx.exit(COULD_NOT_JUDGE)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            say(
+                f"Error: unexpected {type(error).__name__} at {place.filename}:{place.lineno}: {error}. "
+                "Either a dump was altered, or this is a bug in npu_probe: please report it.",
+                to_stderr=True,
+            )
             ctx.exit(COULD_NOT_JUDGE)
 
 
