@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_probe.analysis.comparison import compare
     from npu_probe.errors import ProbeError, ProbeWarning
-    from npu_probe.recording.probe import Probe, capture, flush
+    from npu_probe.recording.probe import Probe, capture, flush, save
     from npu_probe.report.assertion import assert_close
     from npu_probe.storage.reader import load
 
 __version__ = "0.1.0"
-__all__ = ["Probe", "ProbeError", "ProbeWarning", "assert_close", "capture", "compare", "flush", "load"]
+__all__ = ["Probe", "ProbeError", "ProbeWarning", "assert_close", "capture", "compare", "flush", "load", "save"]
 
 _HOMES = {
     "Probe": "recording.probe",
@@ -25,6 +25,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "flush": "recording.probe",
     "load": "storage.reader",
+    "save": "recording.probe",
 }
 
 

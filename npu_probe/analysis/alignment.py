@@ -1,11 +1,12 @@
 """Aligns two sequences, first by their most exact description and then by looser ones."""
 
-import difflib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from rapidfuzz.distance import LCSseq, Levenshtein
+
 T = TypeVar("T")
-_WINDOW = 400  # difflib is quadratic, so long sequences are aligned piece by piece
+_MOST_PAIRS = 2**31
 
 
 def align(
@@ -23,23 +24,12 @@ def align(
     yield from align(a[i:], b[j:], keys, level + 1)
 
 
-def _matches(a: list[Hashable], b: list[Hashable]) -> Iterator[tuple[int, int]]:
-    i = j = 0
-    window = _WINDOW
-    while i < len(a) and j < len(b):
-        if a[i] == b[j]:
-            yield i, j
-            i, j = i + 1, j + 1
-            continue
-        matcher = difflib.SequenceMatcher(None, a[i : i + window], b[j : j + window], autojunk=window > _WINDOW)
-        blocks = matcher.get_matching_blocks()[:-1]
-        if not blocks:
-            if i + window >= len(a) and j + window >= len(b):
-                return
-            window *= 4
-            continue
-        # Matches near the window's end may be wrong for want of what follows.
-        sure = [block for block in blocks if max(block.a, block.b) < window // 2] or blocks[:1]
-        for block in sure:
-            yield from ((i + block.a + n, j + block.b + n) for n in range(block.size))
-        i, j, window = i + sure[-1].a + sure[-1].size, j + sure[-1].b + sure[-1].size, _WINDOW
+def _matches(a: list[Hashable], b: list[Hashable]) -> Iterable[tuple[int, int]]:
+    if a == b:
+        return zip(range(len(a)), range(len(b)), strict=True)
+    numbers: dict[Hashable, int] = {}
+    first, second = ([numbers.setdefault(key, len(numbers)) for key in keys] for keys in (a, b))
+    # The longest common subsequence takes a bit for each pair. The edit distance is nearly as good, in linear space.
+    method = LCSseq if len(a) * len(b) <= _MOST_PAIRS else Levenshtein
+    blocks = method.editops(first, second).as_matching_blocks()
+    return ((block.a + n, block.b + n) for block in blocks for n in range(block.size))

@@ -12,6 +12,7 @@ from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
+from npu_probe.storage.format import DEFERRED
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Record, Value
 from npu_probe.summary.model import sketch_vector
@@ -124,7 +125,7 @@ class Explainer:
 
     def _given(self, finding: Finding, record: Record) -> Cause | None:
         value, other = finding.value, finding.reference
-        if record.inputs and all(each.norm is None and each.producer is None for each in record.inputs):
+        if record.inputs and all(each.status == DEFERRED and each.producer is None for each in record.inputs):
             return "input", "Its input differs already, and no recorded call made it."
         if record is not finding.record or (not finding.at_input and value.content.replaces is None):
             return None

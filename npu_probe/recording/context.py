@@ -23,6 +23,7 @@ class Frame:
         "flags",
         "id",
         "module",
+        "mutes",
         "outer",
         "path",
         "recomputed",
@@ -42,6 +43,7 @@ class Frame:
         self.id: int | None = None  # of its record
         self.backward_id: tuple[int, int] | None = None  # a backward pass, and the id of its record in that pass
         self.recomputed = False
+        self.mutes: bool = outer is not None and outer.mutes  # nothing inside it is recorded
         self.flags: tuple[str, ...] = ()  # for its operators, which cannot see autocast themselves
 
     def nearest_recorded(self) -> Frame | None:

@@ -125,7 +125,9 @@ class ModuleSource:
             recorder.note(f"Module {named.path!r} is compiled: its submodules and fused operators have no records.")
             module = innermost(module)
         choice = recorder.selection.choose(named.path, named.op)
-        if not (self._records_modules and choice.record):
+        wanted = named.always or (self._records_modules and choice.record and not frame.mutes)
+        frame.mutes |= named.mutes
+        if not wanted:
             return None, None
         frame.id = recorder.next_id()
         if named.argument_names is None:

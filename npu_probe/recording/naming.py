@@ -41,13 +41,15 @@ def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class Named:
-    __slots__ = ("argument_names", "op", "path", "reference")
+    __slots__ = ("always", "argument_names", "mutes", "op", "path", "reference")
 
     def __init__(self, module: nn.Module, path: str, reference: "weakref.ref[nn.Module]") -> None:
         self.path = path
         self.op = class_name(module)
         self.argument_names: tuple[str, ...] | None = None
         self.reference = reference
+        self.always = False  # the user asked for it, so it is recorded at any level
+        self.mutes = False  # nothing inside it is recorded
 
 
 class Names:
@@ -80,6 +82,11 @@ class Names:
         elif self._every_module:
             self._add_root(module)
         return self._by_id.get(id(module))
+
+    def single_out(self, module: nn.Module, path: str) -> Named:
+        """Name a module, unless it has a name as part of the model."""
+        self._add(innermost(module), path)
+        return self._by_id[id(innermost(module))]
 
     def constants(self, module: nn.Module) -> Iterable[tuple[torch.Tensor, str, str]]:
         """Each parameter and buffer in and below a module, with its role and full name."""

@@ -72,9 +72,9 @@ class OperatorMode(internals.TorchDispatchMode):
     def _before(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall:
         recorder = self._recorder
         thread = recorder.thread()
-        call, source = self._locate(facts, thread)
+        call, source, muted = self._locate(facts, thread)
         choice = recorder.selection.choose(call.module, call.op)
-        wanted = choice.record and recorder.wants(call.phase, call.root)
+        wanted = choice.record and not muted and recorder.wants(call.phase, call.root)
         role = "gradient" if call.phase == "backward" else "activation"
         names = facts.argument_names or map(str, range(len(args)))
         written: Tensors = []
@@ -101,8 +101,8 @@ class OperatorMode(internals.TorchDispatchMode):
             return values.destination(tensor, role)
         return values.glance(tensor, role, choice) if name in facts.glanced else values.read(tensor, role, choice)
 
-    def _locate(self, facts: OpFacts, thread: ThreadState) -> tuple[Call, Source | None]:
-        """Begin a record: the phase, module and source line of the call."""
+    def _locate(self, facts: OpFacts, thread: ThreadState) -> tuple[Call, Source | None, bool]:
+        """Begin a record: the phase, module and source line of the call, and whether its module is muted."""
         recorder = self._recorder
         call: Call = CallLine(recorder.next_id(), "op", "forward", "", facts.name, flags=facts.flags)
         call.thread = thread.number
@@ -133,7 +133,7 @@ class OperatorMode(internals.TorchDispatchMode):
             recorder.note(
                 f"Under L1 and mix, torch computes {what} by another formula, which may change its last bits."
             )
-        return call, source
+        return call, source, frame is not None and frame.mutes
 
     def _after(self, facts: OpFacts, opened: OpenCall, result: Any) -> None:
         values, call, choice = self._recorder.values, opened.call, opened.choice

@@ -5,9 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from npu_probe.config import Config, make_config
@@ -19,6 +20,7 @@ from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
+from npu_probe.recording.targets import Targets
 from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.writer import Writer
 
@@ -28,16 +30,19 @@ PathLike = str | os.PathLike[str]
 class Probe:
     """A running capture. It records from its creation until `close`, which undoes all that it installed."""
 
-    active: ClassVar[Probe | None] = None
+    active: ClassVar[Probe | None] = None  # the one that watches eager code
+    open_probes: ClassVar[list[Probe]] = []
+    watches_eager_code: ClassVar[bool] = True
 
     def __init__(self, config: Config, models: list[nn.Module] | None) -> None:
-        if Probe.active is not None:
+        if self.watches_eager_code and Probe.active is not None:
             raise ProbeError(
                 f"A capture into {Probe.active.config.dump_path} is running. Close it before you start another."
             )
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None
+        self._targets: Targets | None = None
         self._undo = contextlib.ExitStack()
         identity = identify()
         if identity.rank is None or identity.rank in config.ranks:
@@ -46,14 +51,18 @@ class Probe:
             self._install(Recorder(config, Writer(folder, budget, config.queue_bytes), models))
         elif not any(rank in config.ranks for rank in range(identity.world_size)):
             warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
-        Probe.active = self
+        if self.watches_eager_code:
+            Probe.active = self
+        Probe.open_probes.append(self)
         atexit.register(self.close)
 
     def _install(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._stepper = Stepper(recorder)
         gradients = Gradients(recorder)
-        for source in (self._stepper, gradients, ModuleSource(recorder, self._stepper, gradients)):
+        modules = ModuleSource(recorder, self._stepper, gradients)
+        self._targets = Targets(recorder, modules)
+        for source in (self._stepper, gradients, modules, self._targets):
             self._undo.callback(source.install())
         if self.config.level in ("mix", "L1"):
             recorder.mode = OperatorMode(recorder)
@@ -74,6 +83,15 @@ class Probe:
         if self._recorder is not None:
             self._recorder.set_paused(False)
 
+    def save(self, name: str, value: object, backward: bool = True) -> None:
+        """Record a tensor, array, number, string or a nest of them, and with `backward` also their gradients."""
+        if self._targets is not None:
+            self._targets.save(name, value, backward)
+
+    def trace(self, owner: object, attribute: str, name: str | None = None) -> Callable[[], None]:
+        """Record each call of `owner.attribute` like a module's, until the probe closes. Returns an earlier undo."""
+        return self._targets.trace(owner, attribute, name or attribute) if self._targets else lambda: None
+
     def flush(self) -> None:
         """Wait until everything recorded so far is on disk."""
         if self._recorder is not None:
@@ -92,7 +110,9 @@ class Probe:
                 recorder.writer.close()
 
     def _detach(self) -> None:
-        recorder, self._recorder, self._stepper = self._recorder, None, None
+        recorder, self._recorder, self._stepper, self._targets = self._recorder, None, None, None
+        if self in Probe.open_probes:
+            Probe.open_probes.remove(self)
         if Probe.active is self:
             Probe.active = None
         atexit.unregister(self.close)
@@ -129,8 +149,8 @@ def _report_emptiness(recorder: Recorder) -> None:
 
 def _leave_in_child() -> None:
     """A forked child inherits the hooks and the mode, but not the writer's thread, and the dump is not its own."""
-    if Probe.active is not None:
-        Probe.active._detach()
+    for probe in list(Probe.open_probes):
+        probe._detach()
 
 
 if hasattr(os, "register_at_fork"):
@@ -171,6 +191,12 @@ def capture(
 
 
 def flush() -> None:
-    """Flush the active probe, if there is one."""
-    if Probe.active is not None:
-        Probe.active.flush()
+    """Wait until everything that this process has recorded so far is on disk."""
+    for probe in list(Probe.open_probes):
+        probe.flush()
+
+
+def save(name: str, value: object, backward: bool = True) -> None:
+    """`Probe.save` on the active probe. It does nothing without one, or inside compiled code."""
+    if not torch.compiler.is_compiling() and Probe.active is not None:
+        Probe.active.save(name, value, backward)

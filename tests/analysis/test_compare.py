@@ -64,7 +64,7 @@ def test_lone_downcast_is_a_finding_and_autocast_is_not(compare):
 
 def test_different_shape_is_a_finding_also_in_a_structure_dump(record):
     model = nn.ReLU()
-    dumps = [record(model, lambda n=n: model(torch.ones(n)), task="structure") for n in (2, 3)]
+    dumps = [record(model, lambda x=x: model(x), task="structure") for x in (torch.ones(2), torch.ones(3))]
     assert "shape [2] against [3]" in npu_probe.compare(*dumps).culprits[0].detail
 
 

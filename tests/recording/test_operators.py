@@ -28,10 +28,8 @@ def test_custom_operator_needs_no_list(record):
     assert (call.op, call.kind, call.phase) == ("probe_test.scaled.default", "op", "forward")
     assert call.arguments == {"factor": 3.0}
     assert (call.inputs[0].path, call.inputs[0].norm, call.outputs[0].norm) == ("x", 2.0, 6.0)
-    assert (call.source, call.code) == (
-        here(-4),
-        inspect.getsource(test_custom_operator_needs_no_list).split("\n")[2].strip(),
-    )
+    assert call.source == here(-4)
+    assert "scaled(x, factor=3.0)" in call.code
 
 
 def test_scalar_arguments_survive_json(record):

@@ -65,11 +65,11 @@ def installed():
 @pytest.mark.parametrize("level", ["L0", "L1", "mix"])
 def test_nothing_is_left_after_an_exception(level, tmp_path):
     model, before = mlp(), installed()
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        with npu_probe.capture(model, tmp_path, level=level, step_on="auto"):
-            train(model)
-            assert installed() != before
-            model(torch.ones(3))
+    failure = pytest.raises(RuntimeError, match="shapes cannot be multiplied")
+    with failure, npu_probe.capture(model, tmp_path, level=level, step_on="auto"):
+        train(model)
+        assert installed() != before
+        model(torch.ones(3))
     assert installed() == before
     dump = npu_probe.load(tmp_path)
     assert dump.complete

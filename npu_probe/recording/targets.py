@@ -1,0 +1,122 @@
+"""Records what the user singles out: saved values and traced callables."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from npu_probe.errors import ConfigError, NonFiniteError
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.arguments import Tensors, split
+from npu_probe.recording.context import Frame
+from npu_probe.recording.modules import ModuleSource
+from npu_probe.recording.naming import Named, join, positional_names
+from npu_probe.recording.patching import patch
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.selection import Choice
+from npu_probe.recording.sources import Source
+from npu_probe.storage.format import CallLine
+
+_IN_FULL = Choice(record=True, save=True, any_size=True)
+
+
+class Targets:
+    def __init__(self, recorder: Recorder, modules: ModuleSource) -> None:
+        self._recorder = recorder
+        self._modules = modules
+        self._gradient_hooks: list[Callable[[], None]] = []
+        self._traces: list[Callable[[], None]] = []
+        recorder.before_step_ends.append(lambda: _undo_all(self._gradient_hooks))
+
+    def install(self) -> Callable[[], None]:
+        return lambda: _undo_all(self._traces)
+
+    def save(self, name: str, value: object, backward: bool) -> None:
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"A saved value needs a name, not this {type(name).__name__}. Call save(name, value).")
+        recorder = self._recorder
+        if not recorder.live:
+            return
+        frame, source = recorder.thread().frame, recorder.sources.caller()
+        tensors = self._record(name, value, "forward", frame, source)
+        for path, tensor in tensors if backward else ():
+            if tensor.requires_grad and not internals.transforms_active():
+                hook = functools.partial(self._record_gradient, name + path.removeprefix("value"), frame, source)
+                self._gradient_hooks.append(tensor.register_hook(hook).remove)
+
+    def _record_gradient(self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor) -> None:
+        self._record(f"{name}:grad", grad, "backward", frame, source)
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def _record(self, name: str, value: object, phase: str, frame: Frame | None, source: Source | None) -> Tensors:
+        recorder = self._recorder
+        root = frame.root if frame else recorder.root
+        call: Call = CallLine(recorder.next_id(), "value", phase, "", "save", name=name, root=root)
+        if frame is not None:
+            outer = frame.nearest_recorded()
+            call.module, call.call, call.flags = frame.path, frame.call, frame.flags
+            call.parent = recorder.backward_id(frame) if phase == "backward" else outer.id if outer else None
+            if frame.recomputed and phase == "forward":
+                call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
+        tensors: Tensors = []
+        try:
+            with internals.unobserved():
+                split(_with_tensors(value), "value", tensors, call.arguments)
+            if recorder.wants(phase, root):
+                role = "gradient" if phase == "backward" else "activation"
+                with internals.no_torch_function():
+                    call.inputs = [(path, recorder.values.read(t, role, _IN_FULL), role, False) for path, t in tensors]
+                call.outputs = call.inputs
+                recorder.emit(call, source, recorder.step)
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            recorder.fault(f"saving {name!r}", error)
+        return tensors
+
+    def trace(self, owner: object, attribute: str, name: str) -> Callable[[], None]:
+        function = getattr(owner, attribute, None)
+        if not callable(function) or isinstance(function, nn.Module | type):
+            raise ConfigError(f"{owner!r} has no function {attribute!r} to trace. Give its owner and its name.")
+        recorder, record = self._recorder, self._modules.record
+        stand_in, argument_names = nn.Module(), positional_names(function)
+
+        def untraced(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        @internals.hide_from_dynamo(callees_too=False)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or internals.dynamo_callback() is not None or not recorder.live:
+                return function(*args, **kwargs)
+            frame = recorder.thread().frame
+            named = Named(stand_in, join(frame.path if frame else "", f"({name})"), weakref.ref(stand_in))
+            named.op, named.argument_names, named.always = name, argument_names, True
+            return record(untraced, stand_in, named, args, kwargs)
+
+        declared = inspect.getattr_static(owner, attribute, None)
+        takes_no_instance = isinstance(owner, type) and isinstance(declared, staticmethod | classmethod)
+        try:
+            self._traces.append(patch(owner, attribute, staticmethod(traced) if takes_no_instance else traced))
+        except (AttributeError, TypeError) as error:
+            raise ConfigError(f"Cannot trace {attribute!r}: {error}. Trace a Python function that calls it.") from None
+        return self._traces[-1]
+
+
+def _undo_all(undos: list[Callable[[], None]]) -> None:
+    while undos:
+        undos.pop()()
+
+
+def _with_tensors(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        numeric = value.dtype.kind in "biufc"
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if numeric else value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _with_tensors(member) for key, member in value.items()}
+    return [_with_tensors(member) for member in value] if isinstance(value, list | tuple) else value
