@@ -102,6 +102,8 @@ def _taken(folder: Path) -> DumpError:
 
 def _create(folder: Path, header: Header) -> bool:
     """Make the folder appear with its header inside, so that a kill at any moment leaves a readable dump."""
+    if (folder / HEADER_FILE).exists():  # asked first: the dump to be replaced may be what fills the disk
+        return False
     staging = Path(tempfile.mkdtemp(prefix=".new-", dir=folder.parent))
     try:
         made = staging / "folder"  # mkdtemp's own mode is 0700, which would hide the dump from colleagues

@@ -1,6 +1,8 @@
 """A folder holds one run, and nothing is replaced unasked."""
 
+import errno
 import shutil
+import tempfile
 
 import pytest
 
@@ -29,6 +31,15 @@ def test_overwrite_replaces_the_dump_and_nothing_else(tmp_path):
     run = npu_probe.load(write_dump(tmp_path, steps=1, overwrite=True))
     assert run.complete and run.steps == [0]
     assert {path.name for path in (tmp_path / "rank0").iterdir()} == {"run.json", "index.jsonl", "records", "mine.txt"}
+
+
+def test_overwrite_needs_no_room_beside_the_old_dump(tmp_path, monkeypatch):
+    def refuse(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_dump(tmp_path, steps=3)
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    assert npu_probe.load(write_dump(tmp_path, steps=1, overwrite=True)).steps == [0]
 
 
 @pytest.mark.parametrize("name", ["weights.bin", "run.json"])
