@@ -135,6 +135,7 @@ class Config:
     queue_bytes: int = _option(_size, 256 * 2**20)
     max_tensor_bytes: int = _option(_size, 2**30)
     overwrite: bool = _option(_switch, False)
+    enabled: bool = _option(_switch, True)
 
     def __post_init__(self) -> None:
         if self.task == "structure" and (self.tensors or self.on_nonfinite != "record"):
