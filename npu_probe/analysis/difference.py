@@ -80,7 +80,7 @@ class Differences:
             return _special("nonfinite")
         if a.left_out != b.left_out and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
             return _special("mask")
-        return self._from_tensors(target, reference) or _from_sketches(target, reference)
+        return _of_huge_negatives(a, b) or self._from_tensors(target, reference) or _from_sketches(target, reference)
 
     def _from_tensors(self, target: Content, reference: Content) -> Difference | None:
         if not (target.saved and reference.saved):
@@ -129,6 +129,14 @@ def _nonfinite_differs(a: Summary, b: Summary) -> bool:
     if a.left_out == b.left_out:
         return a.inf_count != b.inf_count and not (_has_mask(a) or _has_mask(b))
     return a.inf_count != b.inf_count or (bool(a.nan_count or a.inf_count) and not (a.masked_count or b.masked_count))
+
+
+def _of_huge_negatives(a: Summary, b: Summary) -> Difference | None:
+    """Masks of different sizes mean the same. But with nothing beside them, varying values are data."""
+    if a.sketch_norm or b.sketch_norm or a.min == a.max or not (a.max and b.max and a.norm and b.norm):
+        return None
+    found = _relative(abs(a.norm - b.norm), a.norm, b.norm, exact=False)
+    return found if _has_mask(a) and _has_mask(b) and found.error > 0.02 else None
 
 
 def _is_one_sided(a: Summary, b: Summary) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
+from npu_probe.recording import torch_internals as internals
 from npu_probe.storage.format import encode_float
 
 Tensors = list[tuple[str, torch.Tensor]]
@@ -16,6 +17,7 @@ Tensors = list[tuple[str, torch.Tensor]]
 _DEEPEST = 6
 _LONGEST_LIST = 64
 _LONGEST_TEXT = 200
+_ARRAY_TYPES = "?bBhHiIlLqefdFD"  # those that torch has too
 _SCALARS = (bool, int, float, str, type(None))
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
 
@@ -25,6 +27,8 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
         tensors.append((path, item))
     elif is_plain(item) or depth == _DEEPEST:
         plain[path] = to_json(item)
+    elif isinstance(item, np.ndarray) and item.dtype.char in _ARRAY_TYPES:
+        tensors.append((path, _from_array(item)))
     elif isinstance(item, list | tuple):
         for index, member in enumerate(item):
             split(member, f"{path}.{index}", tensors, plain, depth + 1)
@@ -36,6 +40,19 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
             split(getattr(item, field.name, None), f"{path}.{field.name}", tensors, plain, depth + 1)
     else:
         plain[path] = to_json(item)
+
+
+def split_result(result: Any, tensors: Tensors, plain: dict[str, Any]) -> None:
+    """A result with no tensor in sight may keep them in its attributes, as a distribution does."""
+    split(result, "output", tensors, plain)
+    attributes = getattr(result, "__dict__", None)
+    if not tensors and isinstance(attributes, dict):
+        split(attributes, "output", tensors, {})
+
+
+def _from_array(array: "np.ndarray[Any, Any]") -> torch.Tensor:
+    with internals.unobserved():
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
 def is_plain(item: Any) -> bool:

@@ -18,7 +18,7 @@ _MOST_TRACKED_ELEMENTS = 2**26
 class Known:
     """A value that is in the dump. The writer replaces this object by its `id`."""
 
-    __slots__ = ("base", "borrows", "fingerprint", "id", "line", "measured", "role", "saved", "version")
+    __slots__ = ("base", "borrows", "fingerprint", "id", "line", "measured", "role", "sample", "saved", "version")
 
     def __init__(self, line: ValueLine, role: str) -> None:
         self.id = line.id
@@ -27,6 +27,7 @@ class Known:
         self.base: Known | None = None
         self.borrows = False  # a view that holds all the elements of its base
         self.fingerprint: str | None = None  # known at once on the CPU only
+        self.sample: str | None = None  # the fingerprint of a few elements of a parameter
         self.measured = False
         self.saved = False
         self.version = -1

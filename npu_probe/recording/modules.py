@@ -12,14 +12,17 @@ from torch import nn
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import Tensors, is_plain, split, to_json
+from npu_probe.recording.arguments import Tensors, is_plain, split, split_result, to_json
 from npu_probe.recording.context import Frame, Origin, ThreadState
 from npu_probe.recording.gradients import GradientEdges, Gradients
 from npu_probe.recording.naming import Named, innermost, join, positional_names
 from npu_probe.recording.patching import patch
 from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.selection import Choice
 from npu_probe.recording.stepping import Stepper
 from npu_probe.storage.format import CallLine
+
+Given = list[tuple[int, torch.Tensor, int]]  # a position among a call's inputs, the tensor, and its version then
 
 
 class ModuleSource:
@@ -35,7 +38,7 @@ class ModuleSource:
         @internals.hide_from_dynamo(callees_too=False)
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # The first test is all that Dynamo sees, if it traces this. The others cover code that it runs.
-            if torch.compiler.is_compiling() or internals.dynamo_callback() is not None or recorder.closed:
+            if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or recorder.closed:
                 return original(module, *args, **kwargs)
             return observe(original, module, args, kwargs)
 
@@ -90,9 +93,10 @@ class ModuleSource:
         frame = thread.frame = recorder.open_frame(thread, named.path, recomputed=internals.current_node() is not None)
         frame.module, frame.source = module, recorder.sources.caller()
         call = edges = None
+        given: Given = []
         try:
             with internals.no_torch_function():
-                call, edges = self._before(frame, module, named, args, kwargs)
+                call, edges = self._before(frame, module, named, args, kwargs, given)
         except Exception as error:
             recorder.fault(f"reading the inputs of module {named.path!r}", error)
         try:
@@ -107,7 +111,7 @@ class ModuleSource:
             thread.frame, frame.module = caller, None
         try:
             with internals.no_torch_function():
-                self._after(frame, named, call, edges, result)
+                self._after(frame, named, call, edges, result, given)
         except NonFiniteError:
             raise
         except Exception as error:
@@ -115,7 +119,7 @@ class ModuleSource:
         return result
 
     def _before(
-        self, frame: Frame, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, frame: Frame, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
     ) -> tuple[Call | None, GradientEdges | None]:
         recorder = self._recorder
         frame.flags = internals.autocast_flags()
@@ -147,31 +151,50 @@ class ModuleSource:
         call.call, call.root, call.thread = frame.call, frame.root, recorder.thread().number
         for path, tensor in inputs:
             known = recorder.values.read(tensor, "activation", choice)
+            given.append((len(call.inputs), tensor, internals.version(tensor)))
             call.inputs.append((path, known, known.role, False))
         for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(module), strict=True):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     recorder.values.name_constant(tensor, role, join(named.path, name))
+                    if role == "buffer" and not nn.parameter.is_lazy(tensor):
+                        given.append((len(call.inputs), tensor, internals.version(tensor)))
                     call.inputs.append((name, recorder.values.read(tensor, role, choice), role, False))
         for name, attribute in vars(module).items():
             if name[0] != "_" and is_plain(attribute):
                 call.arguments[f"self.{name}" if name in call.arguments else name] = to_json(attribute)
         return call, edges
 
-    def _after(self, frame: Frame, named: Named, call: Call | None, edges: GradientEdges | None, result: Any) -> None:
+    def _after(
+        self, frame: Frame, named: Named, call: Call | None, edges: GradientEdges | None, result: Any, given: Given
+    ) -> None:
         if call is None and edges is None:
             return
         recorder = self._recorder
         choice = recorder.selection.choose(named.path, named.op)
         outputs: Tensors = []
-        split(result, "output", outputs, call.returned if call is not None else {})
+        split_result(result, outputs, call.returned if call is not None else {})
         if edges is not None:
             self._gradients.follow(frame, named.op, choice, edges, outputs)
         if call is not None:
             for path, tensor in outputs:
                 known = recorder.values.read(tensor, "activation", choice, producer=call.id)
                 call.outputs.append((path, known, known.role, False))
+            self._add_writes(call, choice, given, outputs)
             recorder.emit(call, frame.source, frame.step)
+
+    def _add_writes(self, call: Call, choice: Choice, given: Given, outputs: Tensors) -> None:
+        """Inputs and buffers that the call changed in place are results too."""
+        changed = {index for index, tensor, version in given if internals.version(tensor) != version}
+        # Batch norm bumps only the version of its counter.
+        every_buffer = any(call.inputs[index][2] == "buffer" for index in changed)
+        for index, tensor, _ in given if changed else ():
+            path, before, role, _ = call.inputs[index]
+            if index in changed or (every_buffer and role == "buffer"):
+                call.inputs[index] = (path, before, role, True)
+                if not any(tensor is output for _, output in outputs):
+                    after = self._recorder.values.read(tensor, role, choice, producer=call.id, doubt=True)
+                    call.outputs.append((path, after, role, True))
 
 
 def _claim_nodes(thread: ThreadState, frame: Frame | None) -> None:

@@ -3,10 +3,9 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -65,8 +64,7 @@ class Targets:
                 call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
         tensors: Tensors = []
         try:
-            with internals.unobserved():
-                split(_with_tensors(value), "value", tensors, call.arguments)
+            split(value, "value", tensors, call.arguments)
             if recorder.wants(phase, root):
                 role = "gradient" if phase == "backward" else "activation"
                 with internals.no_torch_function():
@@ -92,7 +90,7 @@ class Targets:
         @functools.wraps(function)
         @internals.hide_from_dynamo(callees_too=False)
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or internals.dynamo_callback() is not None or not recorder.live:
+            if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or not recorder.live:
                 return function(*args, **kwargs)
             frame = recorder.thread().frame
             named = Named(stand_in, join(frame.path if frame else "", f"({name})"), weakref.ref(stand_in))
@@ -111,12 +109,3 @@ class Targets:
 def _undo_all(undos: list[Callable[[], None]]) -> None:
     while undos:
         undos.pop()()
-
-
-def _with_tensors(value: object) -> object:
-    if isinstance(value, np.ndarray):
-        numeric = value.dtype.kind in "biufc"
-        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if numeric else value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _with_tensors(member) for key, member in value.items()}
-    return [_with_tensors(member) for member in value] if isinstance(value, list | tuple) else value

@@ -133,6 +133,12 @@ def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
 dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
 
 
+@hide_from_dynamo(callees_too=True)
+def is_traced_or_compiled() -> bool:
+    """Inside a region that Dynamo watches, or under `torch.jit.trace`, where sizes are tensors."""
+    return dynamo_callback() is not None or _C._is_tracing()
+
+
 def declare_plain_module_call(call: object) -> None:
     """Dynamo skips over the `nn.Module.__call__` that it knows. It would trace any other, and recompile without it."""
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):

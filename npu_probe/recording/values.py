@@ -12,9 +12,10 @@ from npu_probe.recording.meter import Meter, host_address
 from npu_probe.recording.readable import Readable, is_ordinary, make_readable, shape_of
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
-from npu_probe.storage.geometry import footprint, is_dense, walk
+from npu_probe.storage.geometry import extent, footprint, is_dense, walk
 
-_ALWAYS_CHECKED_ELEMENTS = 4096  # constants this small cost less to check than to doubt
+_WHOLLY_SAMPLED = 4096
+_SAMPLES = 64
 _BASE_CHECK_FACTOR = 4  # a base more than this much larger than its view is not read to check the view
 
 
@@ -54,14 +55,19 @@ class Values:
         place = self._place(tensor)
         return place.memory.names.get(place.geometry[0]) if isinstance(place, Place) else None
 
-    def read(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None) -> Known:
-        """The value that a call reads. A module names itself as `producer` of whatever is new in its result."""
+    def read(
+        self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None, doubt: bool = False
+    ) -> Known:
+        """The value that a call reads.
+
+        A module names itself as `producer` of whatever is new in its result. With `doubt`, a constant is checked too.
+        """
         place = self._place(tensor)
         if not isinstance(place, Place):
             return self._untracked(tensor, place, role, choice, producer)
         memory = place.memory
         known = memory.values.get(place.geometry)
-        if known is not None and (known.saved or not choice.save) and self._is_trusted(place, known):
+        if known is not None and (known.saved or not choice.save) and not doubt and self._is_trusted(place, known):
             return known
         status = fmt.MEASURED if memory.unwritten is None else self._unwritten_status(place, memory.unwritten)
         if status == fmt.UNINITIALISED:
@@ -126,7 +132,10 @@ class Values:
             return None
         if place.size and place.holds(place.geometry):
             fingerprint = self._meter.fingerprint(place.tensor, place.geometry)
-            place.memory.unwritten = Unwritten(place.geometry, place.size, fingerprint)
+            unwritten = place.memory.unwritten = Unwritten(place.geometry, place.size, fingerprint)
+            for geometry, known in list(place.memory.values.items()):  # `resize_` keeps what was there
+                if known.line.status in (fmt.MEASURED, fmt.DEFERRED) and 0 not in geometry[1]:
+                    unwritten.write(geometry, place.size)
         return place
 
     def uninitialised(self, tensor: torch.Tensor, role: str, producer: int) -> Known:
@@ -189,6 +198,8 @@ class Values:
         if not place.holds(place.geometry):
             return self._meter.unmeasured(known, fmt.SKIPPED, "their storage had been freed")
         place.memory.values[place.geometry] = known
+        if place.memory.role == "parameter" and not self._sees_writes:
+            known.sample = self._sample(place)
         return self._meter.measure(known, place.tensor, choice)
 
     def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:
@@ -200,8 +211,17 @@ class Values:
             return False
         if self._sees_writes:
             return known.base is not None or known.version == internals.version(place.tensor)
-        small = known.fingerprint is not None and place.tensor.numel() <= _ALWAYS_CHECKED_ELEMENTS
-        return not small and known.version == internals.version(place.tensor)
+        if known.fingerprint is not None and (place.memory.role == "buffer" or known.sample != self._sample(place)):
+            return False
+        return known.version == internals.version(place.tensor)
+
+    def _sample(self, place: Place) -> str | None:
+        """Shows at L0 a write through `.data` that changes a parameter throughout, without reading all of it."""
+        offset, shape, stride, dtype = place.geometry
+        count = extent(shape, stride)
+        step = 1 if count <= _WHOLLY_SAMPLED else count // _SAMPLES | 1  # odd, so that it is not always one column
+        sample = (offset, ((count + step - 1) // step,), (step,), dtype)
+        return self._meter.fingerprint(place.tensor, sample) if place.holds(sample) else None
 
     def _read_again(self, place: Place, known: Known, status: str, choice: Choice, producer: int | None) -> Known:
         """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""

@@ -137,3 +137,10 @@ def test_alignment_loses_only_what_was_inserted(seed):
         at = generator.randrange(len(longer))
         longer[at:at] = [-1] * generator.choice([1, 2, 600])
     assert [(a, b) for a, b, _ in align(longer, original, [int])] == [(item, item) for item in original]
+
+
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_huge_negative_data_is_no_mask(task, record):
+    model, x = nn.Identity(), -1e10 * (1 + torch.rand(64))
+    dumps = [record(model, lambda given=given: model(given), task=task) for given in (2 * x, x)]
+    assert npu_probe.compare(*dumps).verdict == "diverged"

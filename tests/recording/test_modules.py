@@ -118,3 +118,25 @@ def test_lazy_module(record):
 def test_what_is_no_model_is_refused(tmp_path):
     with pytest.raises(npu_probe.ProbeError, match=r"Give an nn\.Module"):
         npu_probe.capture(torch.relu, tmp_path)
+
+
+def test_what_a_module_writes_in_place_is_a_result(record):
+    model, x = nn.Sequential(nn.BatchNorm1d(2), nn.ReLU(inplace=True)), torch.randn(8, 2)
+    dump = record(model, lambda: model(x), level="L0", task="tensor")
+    norm, relu = only(dump, "BatchNorm"), only(dump, "ReLU")
+    assert torch.equal(by_path(norm.outputs)["running_mean"].tensor(), model[0].running_mean)
+    assert (relu.inputs[0].written, len(relu.outputs), norm.inputs[0].written) == (True, 1, False)
+
+
+@pytest.mark.parametrize("wrap", [lambda y: torch.distributions.Normal(y, 1.0), lambda y: y.numpy()])
+def test_result_that_is_an_object_or_an_array_is_measured(wrap, record):
+    model = Fn(lambda _, x: wrap(x * 2))
+    assert only(record(model, lambda: model(torch.ones(4)), level="L0")).outputs[0].norm == 4.0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_jit_trace_does_not_stop_the_recording(record):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    dump = record(model, lambda: (torch.jit.trace(model, x, check_trace=False), model(x)))
+    assert dump.complete
+    assert len(find(dump, kind="module")) == 1

@@ -198,3 +198,23 @@ def test_structure_task_reads_no_data(record):
     assert {(value.norm, value.fingerprint) for value in values} == {(None, None)}
     assert only(dump, kind="module", phase="forward").outputs[0].shape == (4, 2)
     assert npu_probe.compare(dump, dump).verdict == "inconclusive"
+
+
+def test_large_constants_are_not_stale_at_level_l0(record):
+    model = Fn(lambda s, x: x + s.weight + s.total, weight=nn.Parameter(torch.ones(100, 100)))
+    with torch.inference_mode():
+        model.register_buffer("total", torch.zeros(100, 100))
+
+    @torch.inference_mode()
+    def run():
+        model(torch.ones(1))
+        model.weight.data.mul_(2)
+        model.total[3, 3] = 5
+        model(torch.ones(1))
+
+    assert [value.max for value in find(record(model, run, level="L0"))[1].inputs] == [1.0, 2.0, 5.0]
+
+
+def test_resize_keeps_what_was_written(record):
+    dump = record(None, lambda: torch.ones(8).resize_(16)[:8].exp())
+    assert only(dump, "exp").inputs[0].max == 1.0
