@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_probe.errors import ConfigError
+from npu_probe.msprobe_config import is_msprobe_config, translate
 from npu_probe.settings_file import read_mapping
 
 PHASES = ("forward", "backward", "optimizer")
@@ -120,7 +121,7 @@ class Config:
     """docs/configuration.md explains each option."""
 
     dump_path: Path = _option(_folder)
-    level: str = _option(choice("mix", "L0", "L1"), "mix")
+    level: str = _option(choice("mix", "L0", "L1", "debug"), "mix")
     task: str = _option(choice("statistics", "tensor", "structure"), "statistics")
     steps: Numbers = _option(numbers, Numbers())
     ranks: Numbers = _option(numbers, Numbers())
@@ -170,7 +171,10 @@ def make_config(
     if file is not None:
         if not isinstance(file, str | os.PathLike):
             raise ConfigError(f"`config` is the path of a file, not a {type(file).__name__}. Pass options as keywords.")
-        merged |= _parse_options(read_mapping(Path(file)), f" in {file}")
+        settings = read_mapping(Path(file))
+        if Path(file).suffix.lower() == ".json" and is_msprobe_config(settings):
+            settings = translate(settings, options.get("task"), f" in {file}")
+        merged |= _parse_options(settings, f" in {file}")
     merged |= _parse_options(options, "")
     if "dump_path" not in merged:
         raise ConfigError("No folder to write to. Give `dump_path` as an argument or in the configuration file.")

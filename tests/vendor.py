@@ -1,0 +1,47 @@
+"""Other projects' wheels, unpacked outside the environment for use in subprocesses.
+
+torch_npu would break `import torch` if it were installed, and msprobe patches torch for good.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+CACHE = Path(os.environ.get("NPU_PROBE_TEST_VENDOR", Path(__file__).parent.parent / ".vendor"))
+
+
+def unpacked(*requirements):
+    """The folder that holds these packages without their dependencies. It is fetched once, and named by the first."""
+    folder = CACHE / f"{requirements[0].replace('==', '-')}-py{sys.version_info.minor}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        stamp = folder / ".requirements"
+        if not stamp.exists() or stamp.read_text() != " ".join(requirements):
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--upgrade"]
+            subprocess.run([*install, "--target", str(folder), *requirements], check=True)
+            stamp.write_text(" ".join(requirements))
+    return folder
+
+
+def msprobe():
+    return unpacked(
+        "mindstudio-probe==26.2.0",
+        "einops",
+        "pandas",
+        "psutil",
+        "python-dateutil",
+        "pytz",
+        "six",
+        "openpyxl",
+        "et-xmlfile",
+        "matplotlib",
+        "contourpy",
+        "cycler",
+        "fonttools",
+        "kiwisolver",
+        "pillow",
+        "pyparsing",
+    )
