@@ -1,10 +1,24 @@
-"""Builds the optional C kernel. The rest of the packaging is in pyproject.toml."""
+"""Builds the optional C kernel, and ships the start-up hook. The rest of the packaging is in pyproject.toml."""
 
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithHook(build_py):
+    """Python reads .pth files only at the top of site-packages, where package data cannot go."""
+
+    def run(self):
+        super().run()
+        # An editable wheel discards `build_lib`, and is packed from `install_lib`.
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(top)
+        self.copy_file("hooks/npu_probe.pth", f"{top}/npu_probe.pth")
+
 
 setup(
+    cmdclass={"build_py": BuildWithHook},
     ext_modules=[
         Extension(
             "npu_probe.summary._kernel",

@@ -3,6 +3,7 @@
 The names are loaded on first use, so reading a dump does not import torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -37,3 +38,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+if os.environ.get("NPU_PROBE"):
+    import_module("npu_probe.attach.startup").attach()

@@ -16,9 +16,10 @@ from tests.support import ROOT
 pytestmark = pytest.mark.slow
 
 
-def call(*command, cwd):
+def call(*command, cwd, **extra):
     # Git's variables are set inside a hook, and would point these commands at the real repository.
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+    variables |= extra
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -42,6 +43,9 @@ def install_and_run_demo(folder, requirement):
     call(python, "-m", "pip", "install", *flags, requirement, cwd=folder)
     kernel = call(python, "-c", "import npu_probe.summary._kernel as k; print(k.__file__)", cwd=folder)
     assert Path(kernel.strip()).is_relative_to(packages)
+    imported = "import sys; print('npu_probe' in sys.modules, 'torch' in sys.modules)"
+    assert call(python, "-c", imported, cwd=folder).split() == ["False", "False"]
+    assert call(python, "-c", imported, cwd=folder, NPU_PROBE="unused").split() == ["True", "False"]
     output = call(home / "bin" / "npu-probe", "demo", "-o", folder / "demo", cwd=folder)
     assert "diverged" in output.lower() and "eps" in output
     assert "environment" in (folder / "demo/target/rank0/records/00000.jsonl").read_text(encoding="utf-8")
@@ -52,7 +56,7 @@ def test_the_demo_runs_from_a_wheel(source, tmp_path):
     (wheel,) = source.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"npu_probe"}
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"npu_probe", "npu_probe.pth"}
     assert "npu_probe/py.typed" in names
     install_and_run_demo(tmp_path, wheel)
 

@@ -6,9 +6,12 @@ from typing import Any
 import click
 
 import npu_probe
+from npu_probe.attach.startup import stand_down
 from npu_probe.cli.compare import compare
 from npu_probe.cli.demo import demo
+from npu_probe.cli.doctor import doctor
 from npu_probe.cli.output import COULD_NOT_JUDGE, say
+from npu_probe.cli.run import run
 from npu_probe.cli.show import show
 from npu_probe.errors import ProbeError
 
@@ -38,7 +41,11 @@ class _Commands(click.Group):
             ctx.exit(COULD_NOT_JUDGE)
 
 
-@click.group(cls=_Commands, commands=[compare, demo, show], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[compare, demo, doctor, run, show], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(npu_probe.__version__, prog_name="npu-probe")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Find the PyTorch module or operator that gives wrong numbers."""
+    context.obj = stand_down()

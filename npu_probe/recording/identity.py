@@ -52,10 +52,15 @@ def identify() -> Identity:
     family = _digest(bytes(multiprocessing.current_process().authkey))  # children inherit the key
     if dist.is_available() and dist.is_initialized():
         return Identity(dist.get_rank(), dist.get_world_size(), _id_from_store() or family)
-    if (rank := _variable("RANK", -1)) >= 0:
-        world_size = max(_variable("WORLD_SIZE", 1), rank + 1)
-        return Identity(rank, world_size, _id_from_launcher(world_size))
-    return Identity(None if multiprocessing.parent_process() else 0, 1, family)
+    return launcher_identity() or Identity(None if multiprocessing.parent_process() else 0, 1, family)
+
+
+def launcher_identity() -> Identity | None:
+    """What the variables of torchrun and its like say."""
+    if (rank := _variable("RANK", -1)) < 0:
+        return None
+    world_size = max(_variable("WORLD_SIZE", 1), rank + 1)
+    return Identity(rank, world_size, _id_from_launcher(world_size))
 
 
 def _id_from_store() -> str | None:

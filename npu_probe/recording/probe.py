@@ -15,11 +15,12 @@ from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.gradients import Gradients
-from npu_probe.recording.identity import default_disk_budget, describe, identify
+from npu_probe.recording.identity import Identity, default_disk_budget, describe, identify
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
+from npu_probe.recording.switch import Switch
 from npu_probe.recording.targets import Targets
 from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.writer import Writer
@@ -33,34 +34,47 @@ class Probe:
     active: ClassVar[Probe | None] = None  # the one that watches eager code
     open_probes: ClassVar[list[Probe]] = []
     watches_eager_code: ClassVar[bool] = True
+    gives_way: ClassVar[bool] = False  # another capture may take over for a while
+    module_source: ClassVar[type[ModuleSource]] = ModuleSource
 
-    def __init__(self, config: Config, models: list[nn.Module] | None) -> None:
-        if self.watches_eager_code and Probe.active is not None:
+    def __init__(self, config: Config, models: list[nn.Module] | None, file: PathLike | None = None) -> None:
+        """`file` is where `config` came from. Edits of its `enabled` pause and resume the probe."""
+        running = self._displaced = Probe.active if self.watches_eager_code else None
+        if running is not None and not running.gives_way:
             raise ProbeError(
-                f"A capture into {Probe.active.config.dump_path} is running. Close it before you start another."
+                f"A capture into {running.config.dump_path} is running. Close it before you start another."
             )
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None
         self._targets: Targets | None = None
+        self._modules: ModuleSource | None = None
         self._undo = contextlib.ExitStack()
-        identity = identify()
+        identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
             folder = claim_folder(config.dump_path, describe(config, identity), config.overwrite)
             budget = config.max_bytes or default_disk_budget(folder, identity)
-            self._install(Recorder(config, Writer(folder, budget, config.queue_bytes), models))
+            recorder = Recorder(config, Writer(folder, budget, config.queue_bytes), models)
+            if file is not None:
+                recorder.at_root_calls.append(Switch(file, config, recorder.set_paused).look)
+            self._install(recorder)
         elif not any(rank in config.ranks for rank in range(identity.world_size)):
             warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
+        if running is not None and running._recorder is not None:
+            running._recorder.set_displaced(True)
         if self.watches_eager_code:
             Probe.active = self
         Probe.open_probes.append(self)
         atexit.register(self.close)
 
+    def _identify(self) -> Identity:
+        return identify()
+
     def _install(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._stepper = Stepper(recorder)
         gradients = Gradients(recorder)
-        modules = ModuleSource(recorder, self._stepper, gradients)
+        modules = self._modules = self.module_source(recorder, self._stepper, gradients)
         self._targets = Targets(recorder, modules)
         for source in (self._stepper, gradients, modules, self._targets):
             self._undo.callback(source.install())
@@ -113,8 +127,7 @@ class Probe:
         recorder, self._recorder, self._stepper, self._targets = self._recorder, None, None, None
         if self in Probe.open_probes:
             Probe.open_probes.remove(self)
-        if Probe.active is self:
-            Probe.active = None
+        self._modules = None
         atexit.unregister(self.close)
         self._undo.close()
         if recorder is not None:
@@ -122,6 +135,10 @@ class Probe:
             recorder.values.close()
             if recorder.mode is not None:
                 internals.set_mode(recorder.mode, False)
+        if Probe.active is self:
+            resumed = Probe.active = self._displaced if self._displaced in Probe.open_probes else None
+            if resumed is not None and resumed._recorder is not None:
+                resumed._recorder.set_displaced(False)
 
     def __enter__(self) -> Probe:
         return self
@@ -135,6 +152,8 @@ def _report_emptiness(recorder: Recorder) -> None:
     unmatched = ", ".join(recorder.selection.unmatched())
     if not recorder.recorded_any and not recorder.writer.failed:
         causes = [f"{unmatched} matched nothing"] if unmatched and config.include else []
+        if recorder.paused:
+            causes.append("recording was paused" if config.enabled else "`enabled` is false")
         if config.steps.ranges:
             causes.append(f"`steps` is {config.steps}, and the run ended in step {recorder.step}")
         cause = "; ".join(causes) or "no selected call ran. At L0, call `model(x)`, not `model.forward(x)`"
@@ -187,7 +206,7 @@ def capture(
     """
     if isinstance(model, str | os.PathLike) and dump_path is None:
         model, dump_path = None, model
-    return Probe(make_config(config, {**options, "dump_path": dump_path}), _as_models(model))
+    return Probe(make_config(config, {**options, "dump_path": dump_path}), _as_models(model), config)
 
 
 def flush() -> None:

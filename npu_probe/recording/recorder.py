@@ -46,10 +46,12 @@ class Recorder:
         self.backward_callers: list[tuple[ThreadState, bool]] = []  # and whether they asked for create_graph
         self.last_frames: dict[str, Frame] = {}
         self.before_step_ends: list[Callable[[], None]] = []
+        self.at_root_calls: list[Callable[[], None]] = []
         self.mode: internals.TorchDispatchMode | None = None
         self.every_thread_keeps_mode = False
         self.steps_are_tokens = False  # each root call is a step, so `token_range` selects steps
-        self._paused = False
+        self.paused = not config.enabled
+        self._displaced = False  # another capture has taken over
         self._step_open = False
         self._call_counts: Counter[tuple[str, bool]] = Counter()
         self._notes: set[str] = set()
@@ -90,12 +92,20 @@ class Recorder:
         self._step_open = self.live = False
 
     def set_paused(self, paused: bool) -> None:
-        self._paused = paused
+        self.paused = paused
         self._update_live()
+
+    def set_displaced(self, displaced: bool) -> None:
+        self._displaced = displaced
+        self._update_live()
+
+    def is_mid_call(self) -> bool:
+        """Whether a root call, backward pass or update that is being recorded has not returned yet."""
+        return self.live and any(t.inside_root or t.backward_depth or t.in_optimizer for t in list(self._threads))
 
     def _update_live(self) -> None:
         was_live = self.live
-        self.live = self._step_open and not self._paused and not self.writer.failed
+        self.live = self._step_open and not (self.paused or self._displaced or self.writer.failed)
         if self.live and not was_live:
             self.values.forget()
             self.thread().skip_new_nodes()

@@ -59,6 +59,8 @@ class Stepper:
         with self._lock:
             if self._updated or (self._rule == "forward" and path in self._roots_called):
                 self.advance()
+            for callback in recorder.at_root_calls:
+                callback()
             self.is_first_call_of_root = path not in self._roots_called
             self._roots_called.add(path)
             recorder.root = 0 if recorder.root is None else recorder.root + 1
