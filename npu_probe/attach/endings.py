@@ -58,7 +58,7 @@ class SigtermGuard:
             self._off_for_fork = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if signal.getsignal(number) is not self:  # a later handler calls its predecessors, and decides by itself
+        if not _is_handler(self):  # a later handler calls its predecessors, and decides by itself
             return
         if self._delays < _MOST_DELAYS and _is_in_writer(frame):
             self._delays += 1
@@ -71,8 +71,12 @@ class SigtermGuard:
             os.kill(os.getpid(), number)
 
 
+def _is_handler(candidate: object) -> bool:
+    return signal.getsignal(signal.SIGTERM) is candidate
+
+
 def _swap(expected: signal.Handlers | SigtermGuard, handler: signal.Handlers | SigtermGuard) -> bool:
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is not expected:
+    if threading.current_thread() is not threading.main_thread() or not _is_handler(expected):
         return False
     signal.signal(signal.SIGTERM, handler)
     return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import multiprocessing
 import os
 import sys
@@ -61,11 +62,9 @@ class Tripwire:
     def _start(self) -> None:
         self._saw_call = True
         with self._lock:
-            with internals.unobserved():
-                from npu_probe.attach.ambient import AmbientProbe  # launchers and workers do without
-            if self._waiting and AmbientProbe.active is None:  # else an explicit capture has this call
+            if self._waiting and _probe_class().active is None:  # else an explicit capture has this call
                 try:
-                    self._probe = AmbientProbe(self._job, self._inherited_group)
+                    self._probe = _probe_class()(self._job, self._inherited_group)
                 finally:
                     self._waiting = False
 
@@ -84,6 +83,14 @@ class Tripwire:
                 f"Nothing was recorded in {self._dump_path}: recording starts at the first call of an nn.Module "
                 "outside compiled code, and no selected process made one."
             )
+
+
+@functools.cache
+def _probe_class() -> type[AmbientProbe]:
+    """Imported late, because launchers and workers do without. The caller may be inside a mode of its own."""
+    with internals.unobserved():
+        from npu_probe.attach.ambient import AmbientProbe
+    return AmbientProbe
 
 
 def _is_helper_process() -> bool:

@@ -57,7 +57,7 @@ def _flag_for_each_option(command: F) -> F:
 @_flag_for_each_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
-def run(variable: str | None, file: str | None, command: tuple[str, ...], **flags: Any) -> None:
+def run(variable: str | None, /, file: str | None, command: tuple[str, ...], **flags: Any) -> None:
     """Record COMMAND and its children, without editing them.
 
     \b
