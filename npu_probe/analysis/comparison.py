@@ -1,41 +1,71 @@
 """`compare`: the verdict on two runs."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.across_ranks import origins
 from npu_probe.analysis.result import Coverage, Culprit, Result
-from npu_probe.analysis.step_comparison import StepResult, compare_step
-from npu_probe.errors import DumpError
+from npu_probe.analysis.step_comparison import StepResult
+from npu_probe.analysis.workers import Ranks, WorkerError, Workers, worker_count
+from npu_probe.errors import ConfigError, DumpError
 from npu_probe.storage.reader import Run, load
 
 Dump = str | os.PathLike[str] | Run
+Progress = Callable[[int, int], object]
 
 
-def compare(target: Dump, reference: Dump) -> Result:
-    """Find where `target` parts from `reference`. One step of one rank is in memory at a time."""
+def compare(target: Dump, reference: Dump, *, workers: int | None = None, progress: Progress | None = None) -> Result:
+    """Find where `target` parts from `reference`. Each process holds one step of one rank at a time.
+
+    `workers` is the number of processes that share the ranks; by default it follows from the size of the dumps.
+    `progress(done, total)` is called as the steps of each rank are finished.
+    """
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise ConfigError(f"`workers` cannot be {workers!r}. Give a whole number from 1 up, or leave it out.")
     mine, theirs = load(target), load(reference)
     if mine.header().summary_version != theirs.header().summary_version:
         raise DumpError("The two dumps define their summaries differently. Record both with one release of npu_probe.")
     ranks = _rank_pairs(mine, theirs)
-    drifts = {rank: Drift() for rank in ranks}
-    result = Result("identical", [], Coverage())
-    steps = sorted(set(mine.steps) & set(theirs.steps))
-    for step in steps:
-        for rank, other in ranks.items():
-            if step in mine.steps_of(rank) and step in theirs.steps_of(other):
-                records = list(mine.records(step, rank)), list(theirs.records(step, other))
-                _add(result, compare_step(*records, (mine.header(rank), theirs.header(other)), drifts[rank]))
-                del records
-        if result.culprits:
-            if step != steps[-1]:
-                result.notes.append(f"Steps after {step} were not compared: they inherit its errors.")
-            break
+    shared = [set(mine.steps_of(rank)) & set(theirs.steps_of(other)) for rank, other in ranks.items()]
+    count = worker_count(mine, theirs, len(ranks)) if workers is None else min(workers, len(ranks))
+    result = None
+    if count > 1:
+        # Whatever stopped a worker will either show here with its own message, or not happen at all.
+        with contextlib.suppress(WorkerError), contextlib.closing(Workers(mine, theirs, ranks, count)) as pool:
+            result = _walk(pool, shared, progress)
+    result = result or _walk(Ranks(mine, theirs, ranks), shared, progress)
     result.culprits = _distinct(result.culprits)
     result.gaps = list(dict.fromkeys([*_gaps(mine, theirs, ranks, result.coverage), *result.gaps]))
     result.notes += _environment_differences(mine, theirs)
     if result.culprits or result.gaps:
         result.verdict = "diverged" if result.culprits else "inconclusive"
+    return result
+
+
+def _walk(ranks: Ranks | Workers, steps_of_ranks: list[set[int]], progress: Progress | None) -> Result:
+    """Up to the first step in which any rank has a culprit."""
+    result = Result("identical", [], Coverage())
+    steps = sorted(set().union(*steps_of_ranks))
+    done, total = 0, sum(map(len, steps_of_ranks))
+    for step in steps:
+        found = []
+        for outcome in ranks.compare(step):
+            _add(result, outcome)
+            found += zip(outcome.culprits, outcome.arisings, strict=True)
+            done += 1
+            if progress is not None:
+                progress(done, total)
+        result.culprits, consequences = origins(found)
+        if consequences:
+            first, others = consequences[0], _some(sorted({culprit.rank for culprit in consequences}))
+            result.notes.append(
+                f"Later differences on rank {others}, from {first.name} on, are taken to come from another rank."
+            )
+        if result.culprits:
+            if step != steps[-1]:
+                result.notes.append(f"Steps after {step} were not compared: they inherit its errors.")
+            break
     return result
 
 
@@ -46,7 +76,6 @@ def _rank_pairs(target: Run, reference: Run) -> dict[int, int]:
 
 
 def _add(result: Result, step: StepResult) -> None:
-    result.culprits += step.culprits
     result.coverage.add(step.coverage)
     result.gaps = (result.gaps + step.gaps)[:5]
     result.largest_error = max(result.largest_error, step.largest_error)

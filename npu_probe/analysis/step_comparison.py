@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
 from npu_probe.analysis.blame import Blame
 from npu_probe.analysis.causes import Explainer
 from npu_probe.analysis.coverage import count_coverage
@@ -21,6 +22,8 @@ class StepResult:
     identical: bool
     largest_error: float
     gaps: list[str]
+    rank: int
+    arisings: list[Arising]  # one for each culprit
 
 
 def compare_step(
@@ -42,11 +45,14 @@ def compare_step(
         for doubt in blame.doubts
         if doubt.record.parent is None
     ][:1]
+    gaps += [*unarrived(target), *unarrived(reference)][:1]
     forward = [record for record in target if record.phase == "forward"]
     final = [record for record in forward if record.kind == "module" and record.parent is None] or forward
     errors = [blame.error_of(v.content) for r in final for v in r.outputs if blame.is_judged(v.content)]
     culprits = [explainer.explain(finding) for finding in blame.findings]
-    return StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps)
+    arisen = arisings(target, list(blame.findings), headers[0])
+    rank = headers[0].rank or 0
+    return StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen)
 
 
 def _shared_kinds(records: list[Record], other: Header) -> list[Record]:

@@ -31,6 +31,7 @@ class ModuleSource:
         self._stepper = stepper
         self._gradients = gradients
         self._records_modules = recorder.config.level in ("mix", "L0")
+        recorder.before_step_ends.append(recorder.values.arrivals.end_step)
 
     def install(self) -> Callable[[], None]:
         original, recorder, observe = nn.Module.__call__, self._recorder, self._observe

@@ -38,6 +38,12 @@ _UNDEFINED_RESULTS = {
 _IGNORED_NAMESPACES = {"profiler", "prim", "npu_probe"}
 _IGNORED_NAMES = {"save_npugraph_tensor", "print_npugraph_tensor", "sym_size", "sym_stride", "sym_numel"}
 
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
+_TRANSFERS = {"send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops"}
+# No c10d schema declares a write. All but these write their first argument.
+_C10D_READERS = {"send", "barrier", "monitored_barrier_"}
+_C10D_IN_PLACE = {"allreduce_", "allreduce_coalesced_", "reduce_"}
+
 # Here torch picks another formula under any dispatch mode, before the mode is asked.
 OTHER_FORMULA_NODES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
 _OTHER_FORMULA_OPS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_svdvals", "linalg_eigvalsh"}
@@ -56,8 +62,27 @@ class OpFacts:
         self.undefined_results: tuple[int, ...] = ()
         self.flags: tuple[str, ...] = ()
         self.ignored = self.is_view = self.allocates = self.resizes = self.writes_part = self.tracks_versions = False
+        self.collective: str | None = None  # its name without the namespace
+        self.is_functional = self.is_transfer = self.waits = False
+        self.kept_results: int | None = None  # the results after these are arguments, handed back
         if isinstance(op, internals.OpOverload):
             self._read_schema(op)
+            self._read_distributed(*internals.schema_of(op).name.split("::"))
+
+    def _read_distributed(self, namespace: str, name: str) -> None:
+        if (namespace, name) == ("fsdp", "all_gather_copy_in"):  # it fills this rank's slice of an empty buffer
+            self.glanced, self.kept_results = frozenset({"all_gather_output"}), 1
+        if namespace not in _COLLECTIVE_NAMESPACES:
+            return
+        self.waits = name == "wait_tensor"
+        self.ignored = self.waits or name == "_wrap_tensor_autograd"
+        if not {"process_group", "group_name"} & {*self.argument_names}:
+            return
+        self.collective, self.is_functional, self.is_transfer = name, namespace != "c10d", name in _TRANSFERS
+        self.is_view = False
+        if name == "irecv" or not (self.is_functional or name in _C10D_READERS):
+            self.written = frozenset(self.argument_names[:1])
+            self.overwritten = frozenset() if name in _C10D_IN_PLACE else self.written
 
     def _read_schema(self, op: internals.OpOverload) -> None:
         schema = internals.schema_of(op)

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import torch
 
 from npu_probe.errors import NonFiniteError
+from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
+from npu_probe.recording.collectives import Collectives, Launch
 from npu_probe.recording.context import Origin, ThreadState
 from npu_probe.recording.memory import Known
 from npu_probe.recording.op_facts import OTHER_FORMULA_NODES, OpFacts, facts_of
+from npu_probe.recording.readable import is_ordinary
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source
@@ -23,6 +26,7 @@ class OpenCall(NamedTuple):
     step: int
     written: Tensors
     storage_size: int  # before a resize
+    launch: Launch | None  # if it is a collective
 
 
 class OperatorMode(internals.TorchDispatchMode):
@@ -31,6 +35,7 @@ class OperatorMode(internals.TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
+        self._collectives = Collectives()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -47,22 +52,34 @@ class OperatorMode(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         facts = facts_of(func)
         recorder = self._recorder
-        opened = None
-        if recorder.live and not facts.ignored:
+        if types and _unwraps_itself(types) and isinstance(func, internals.OpOverload):
+            return NotImplemented  # the subclass goes first, and we see its local operators and collectives
+        opened = catcher = None
+        if recorder.live and not facts.ignored and not distributed.is_planning_shards():
             try:
                 opened = self._before(facts, args, kwargs)
             except Exception as error:
                 recorder.fault(f"reading the inputs of {facts.name}", error)
         try:
-            result = internals.call_faithfully(func, args, kwargs, facts.tracks_versions)
+            if facts.is_functional and opened is not None and _is_on_host(args[0]):
+                catcher = distributed.WorkCatcher()  # type: ignore[no-untyped-call]
+                result = catcher.run(func, args, kwargs)
+            else:
+                result = internals.call_faithfully(func, args, kwargs, facts.tracks_versions)
         except Exception:
             if opened is not None and opened.call is not None:
                 opened.call.flags += ("raised",)
                 recorder.emit(opened.call, opened.source, opened.step)
             raise
+        if facts.waits:
+            recorder.values.arrivals.waited_for(args[0])
         if opened is not None:
             try:
-                self._after(facts, opened, result)
+                if opened.launch is None:
+                    self._after(facts, opened, result)
+                else:
+                    work = distributed.work_in(result) if catcher is None else catcher.work
+                    self._after_collective(facts, opened, opened.launch, result, work)
             except NonFiniteError:
                 raise
             except Exception as error:
@@ -78,28 +95,38 @@ class OperatorMode(internals.TorchDispatchMode):
         role = "gradient" if call.phase == "backward" else "activation"
         names = facts.argument_names or map(str, range(len(args)))
         written: Tensors = []
-        for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        arguments = (*zip(names, args, strict=False), *kwargs.items())
+        launch, overwritten, arrivals = None, facts.overwritten, recorder.values.arrivals
+        if facts.collective is not None:
+            launch = self._collectives.begin(facts, args, kwargs)
+            call.collective, overwritten = launch.collective, launch.overwritten
+            arguments = tuple(launch.arguments.items())
+        for name, argument in arguments:
             writes = name in facts.written
-            if not (wanted or writes):
+            may_be_in_flight = arrivals.flights and (writes or name not in facts.glanced)
+            if not (wanted or writes or may_be_in_flight):
                 continue
             tensors: Tensors = []
             split(argument, name, tensors, call.arguments)
+            if may_be_in_flight:
+                for _, tensor in tensors:
+                    arrivals.before_use(tensor, by_collective=launch is not None)
             if writes:
                 written += tensors
             if wanted:
                 for path, tensor in tensors:
-                    known = self._read_input(facts, name, tensor, role, choice)
+                    known = self._read_input(name in overwritten, name in facts.glanced, tensor, role, choice)
                     call.inputs.append((path, known, known.role, writes))
         if written and call.phase != "backward" and _is_tracked_view(written[0][1]):
             thread.view_write = Origin(thread.frame, call.id, source, call.root)
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
-        return OpenCall(call if wanted else None, source, choice, recorder.step, written, size)
+        return OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch)
 
-    def _read_input(self, facts: OpFacts, name: str, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
+    def _read_input(self, overwritten: bool, glanced: bool, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
         values = self._recorder.values
-        if name in facts.overwritten:
+        if overwritten:
             return values.destination(tensor, role)
-        return values.glance(tensor, role, choice) if name in facts.glanced else values.read(tensor, role, choice)
+        return values.glance(tensor, role, choice) if glanced else values.read(tensor, role, choice)
 
     def _locate(self, facts: OpFacts, thread: ThreadState) -> tuple[Call, Source | None, bool]:
         """Begin a record: the phase, module and source line of the call, and whether its module is muted."""
@@ -148,7 +175,7 @@ class OperatorMode(internals.TorchDispatchMode):
         results: Tensors = []
         if result is not None:
             split(result, "output", results, call.returned)
-        for path, tensor in results:
+        for path, tensor in results[: facts.kept_results]:
             if opened.written and any(tensor is other for _, other in opened.written):
                 continue
             if allocates or (facts.undefined_results and int(path.split(".")[1]) in facts.undefined_results):
@@ -163,6 +190,36 @@ class OperatorMode(internals.TorchDispatchMode):
             known = write(tensor, role, choice, call.id)
             call.outputs.append((path, known, known.role, True))
         self._recorder.emit(call, opened.source, opened.step)
+
+    def _after_collective(self, facts: OpFacts, opened: OpenCall, launch: Launch, result: Any, work: Any) -> None:
+        """The record goes out now, and its results follow when they have arrived."""
+        values, call = self._recorder.values, opened.call
+        results = list(opened.written)
+        if facts.is_functional and not results and facts.collective != "isend":
+            split(result, "output", results, {})
+        flight = values.arrivals.launch([t for _, t in results if is_ordinary(t)], work, facts.is_functional)
+        for path, tensor in results:
+            if call is None or not launch.has_result:
+                values.write_unrecorded(tensor, whole=True)
+            else:
+                role = "gradient" if call.phase == "backward" else "activation"
+                known = values.receive(tensor, role, opened.choice, call.id, flight)
+                call.outputs.append((path, known, known.role, bool(opened.written)))
+        if not flight.spans or (launch.blocks and work is None):  # NCCL runs a blocking call on the caller's stream
+            values.arrivals.land(flight)
+        else:
+            values.arrivals.listen(flight)
+        if call is not None:
+            self._recorder.emit(call, opened.source, opened.step)
+
+
+def _unwraps_itself(types: tuple[type, ...]) -> bool:
+    return any(issubclass(kind, (distributed.dtensor_class(), distributed.async_tensor_class())) for kind in types)
+
+
+def _is_on_host(argument: Any) -> bool:
+    first = argument[0] if isinstance(argument, list) and argument else argument
+    return isinstance(first, torch.Tensor) and is_ordinary(first) and first.is_cpu
 
 
 def _is_recomputing(recorder: Recorder) -> bool:

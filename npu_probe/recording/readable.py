@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.sharding import shard_of
 from npu_probe.storage.format import Shard
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -16,6 +18,7 @@ class Readable(NamedTuple):
     reason: str | None = None  # why `tensor` only stands in for the original, or is None
     shard: Shard | None = None
     temporary: bool = False  # `tensor` was made for this reading
+    unwaited: bool = False  # a functional collective may still be writing to it
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -39,6 +42,10 @@ def make_readable(tensor: torch.Tensor) -> Readable:
     """Call under `unobserved`."""
     while internals.is_transform_wrapper(tensor):
         tensor = internals.unwrap_transform(tensor)
+    if isinstance(tensor, distributed.dtensor_class()):
+        return make_readable(distributed.local_tensor(tensor))._replace(shard=shard_of(tensor))
+    if isinstance(tensor, distributed.async_tensor_class()):
+        return make_readable(tensor.elem)._replace(unwaited=not tensor.completed)
     if torch.nn.parameter.is_lazy(tensor):
         return Readable(None, "a lazy parameter has no data yet")
     if tensor.is_meta or internals.is_fake(tensor):

@@ -7,6 +7,7 @@ reads it. Parameters and buffers are trusted until the step ends or we see a wri
 import torch
 
 from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.arrivals import Arrivals, Flight
 from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range
 from npu_probe.recording.meter import Meter, host_address
 from npu_probe.recording.readable import Readable, is_ordinary, make_readable, shape_of
@@ -22,15 +23,18 @@ _BASE_CHECK_FACTOR = 4  # a base more than this much larger than its view is not
 class Place:
     """A readable tensor, and where its data lies."""
 
-    __slots__ = ("geometry", "memory", "shard", "size", "tensor")
+    __slots__ = ("geometry", "memory", "shard", "size", "tensor", "unwaited")
 
-    def __init__(self, tensor: torch.Tensor, memories: Memories, shard: fmt.Shard | None = None) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, memories: Memories, shard: fmt.Shard | None = None, unwaited: bool = False
+    ) -> None:
         storage = tensor.untyped_storage()
         self.tensor = tensor
         self.memory: Memory = memories.of(storage)
         self.size = storage.nbytes()
         self.geometry: Geometry = (int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype)
         self.shard = shard
+        self.unwaited = unwaited
 
     def holds(self, geometry: Geometry) -> bool:
         """FSDP shrinks storages under live tensors, and reading those would crash the process."""
@@ -43,7 +47,11 @@ class Values:
         self._memories = Memories()
         self._sees_writes = sees_writes
         self.forget = self._memories.forget_values
-        self.close = self._memories.clear
+        self.arrivals = Arrivals(meter)
+
+    def close(self) -> None:
+        self.arrivals.close()
+        self._memories.clear()
 
     def name_constant(self, tensor: torch.Tensor, role: str, name: str) -> None:
         place = self._place(tensor)
@@ -67,6 +75,13 @@ class Values:
             return self._untracked(tensor, place, role, choice, producer)
         memory = place.memory
         known = memory.values.get(place.geometry)
+        if known is not None and place.shard is not None and place.shard != known.line.shard:
+            # As a shard it is a value of its own, whose sketch uses the indices of the whole tensor.
+            known, producer = None, producer if memory.writer is None else None
+        if (self.arrivals.flights or place.unwaited) and (
+            flight := self.arrivals.carrying(place.tensor, place.unwaited)
+        ):
+            return self._expect(place, known, role, choice, memory.writer if producer is None else producer, flight)
         if known is not None and (known.saved or not choice.save) and not doubt and self._is_trusted(place, known):
             return known
         status = fmt.MEASURED if memory.unwritten is None else self._unwritten_status(place, memory.unwritten)
@@ -93,7 +108,8 @@ class Values:
         if not isinstance(place, Place):
             return self._untracked(tensor, place, role, choice, None)
         known = place.memory.values.get(place.geometry)
-        if place.memory.role == "parameter" and (known is None or known.base is None):
+        # Only through the parameter itself: FSDP takes views of its memory while that is newly allocated and unfilled.
+        if isinstance(tensor, torch.nn.Parameter) and (known is None or known.base is None):
             return self.read(tensor, role, choice)  # once a step, and its views then borrow the summary
         return known or self._unread(place, role, fmt.DEFERRED, place.memory.writer)
 
@@ -118,6 +134,16 @@ class Values:
         self._overwrite(place, whole=False)
         place.memory.writer = producer
         return self._unread(place, role, fmt.DEFERRED, producer)
+
+    def receive(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int, flight: Flight) -> Known:
+        """The result of a collective. It is measured when it has arrived."""
+        place = self._place(tensor)
+        if not isinstance(place, Place):
+            reason = "a collective's result is measured only if it is a dense tensor"
+            return self._untracked(tensor, Readable(None, reason), role, choice, producer)
+        self._overwrite(place, whole=True)
+        place.memory.writer = producer
+        return self._expect(place, None, role, choice, producer, flight)
 
     def write_unrecorded(self, tensor: torch.Tensor, whole: bool) -> None:
         place = self._place(tensor)
@@ -177,7 +203,7 @@ class Values:
                 readable = make_readable(tensor)
                 if readable.tensor is None or readable.temporary:
                     return readable
-                return Place(readable.tensor, self._memories, readable.shard)
+                return Place(readable.tensor, self._memories, readable.shard, readable.unwaited)
         except Exception as error:
             cause = str(error).partition("\n")[0]
             return Readable(None, f"reading a {type(tensor).__name__} failed ({cause})")
@@ -205,6 +231,15 @@ class Values:
     def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:
         known = place.memory.values[place.geometry] = self._new(place, role, producer)
         return self._meter.unmeasured(known, status)
+
+    def _expect(
+        self, place: Place, known: Known | None, role: str, choice: Choice, producer: int | None, flight: Flight
+    ) -> Known:
+        if known is None or known.measured:
+            known = place.memory.values[place.geometry] = self._new(place, role, producer)
+            self._meter.unmeasured(known, fmt.DEFERRED, "a collective had not delivered it when its step ended")
+        self.arrivals.expect(flight, known, place.tensor, choice)
+        return known
 
     def _is_trusted(self, place: Place, known: Known) -> bool:
         if place.memory.role is None or not (known.measured or known.borrows):
