@@ -1,18 +1,15 @@
 """The `npu-probe` command. Each subcommand has a file of its own."""
 
+import pkgutil
 import traceback
+from importlib import import_module
 from typing import Any
 
 import click
 
 import npu_probe
 from npu_probe.attach.startup import stand_down
-from npu_probe.cli.compare import compare
-from npu_probe.cli.demo import demo
-from npu_probe.cli.doctor import doctor
 from npu_probe.cli.output import COULD_NOT_JUDGE, say
-from npu_probe.cli.run import run
-from npu_probe.cli.show import show
 from npu_probe.errors import ProbeError
 
 _INTERRUPTED = 130
@@ -41,9 +38,13 @@ class _Commands(click.Group):
             ctx.exit(COULD_NOT_JUDGE)
 
 
-@click.group(
-    cls=_Commands, commands=[compare, demo, doctor, run, show], context_settings={"help_option_names": ["-h", "--help"]}
-)
+def _commands() -> list[click.Command]:
+    """Each module here that has a function of its own name."""
+    found = (vars(import_module(f"{__name__}.{m.name}")).get(m.name) for m in pkgutil.iter_modules(__path__))
+    return [command for command in found if isinstance(command, click.Command)]
+
+
+@click.group(cls=_Commands, commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(npu_probe.__version__, prog_name="npu-probe")
 @click.pass_context
 def main(context: click.Context) -> None:
