@@ -27,21 +27,8 @@ def unpacked(*requirements):
 
 
 def msprobe():
+    """With what it imports, so that it shares the environment's torch and NumPy."""
+    needs = "absl-py contourpy cycler einops et-xmlfile fonttools kiwisolver matplotlib openpyxl pandas pillow protobuf"
     return unpacked(
-        "mindstudio-probe==26.2.0",
-        "einops",
-        "pandas",
-        "psutil",
-        "python-dateutil",
-        "pytz",
-        "six",
-        "openpyxl",
-        "et-xmlfile",
-        "matplotlib",
-        "contourpy",
-        "cycler",
-        "fonttools",
-        "kiwisolver",
-        "pillow",
-        "pyparsing",
+        "mindstudio-probe==26.2.0", *f"{needs} psutil pyparsing python-dateutil pytz six tensorboard".split()
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.sources import Source
 
@@ -67,7 +69,8 @@ class ThreadState:
         self.number = number
         self.frame: Frame | None = None
         self.inside_root = False
-        self.in_optimizer = False
+        self.updating = False  # inside `optimizer.step`
+        self.called_model = False  # since that began, as its closure does
         self.has_mode = False
         self.keeps_mode = False  # the dispatch mode stays also between root calls
         self.backward_depth = 0
@@ -75,6 +78,10 @@ class ThreadState:
         self._next_node = internals.next_node_number()  # each thread numbers its nodes from 0
         self._origins: dict[int, Origin] = {}
         self._older_origins: dict[int, Origin] = {}
+
+    @property
+    def in_optimizer(self) -> bool:
+        return self.updating and not (self.called_model and torch.is_grad_enabled())
 
     def has_new_nodes(self) -> bool:
         return internals.next_node_number() != self._next_node

@@ -22,6 +22,7 @@ from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.switch import Switch
 from npu_probe.recording.targets import Targets
+from npu_probe.recording.updates import Updates
 from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.writer import Writer
 
@@ -34,6 +35,7 @@ class Probe:
     active: ClassVar[Probe | None] = None  # the one that watches eager code
     open_probes: ClassVar[list[Probe]] = []
     watches_eager_code: ClassVar[bool] = True
+    first_step = 0
     gives_way: ClassVar[bool] = False  # another capture may take over for a while
     module_source: ClassVar[type[ModuleSource]] = ModuleSource
 
@@ -56,7 +58,7 @@ class Probe:
             budget = config.max_bytes or default_disk_budget(folder, identity)
             recorder = Recorder(config, Writer(folder, budget, config.queue_bytes), models)
             if file is not None:
-                recorder.at_root_calls.append(Switch(file, config, recorder.set_paused).look)
+                recorder.at_root_calls.append(Switch(file, config, recorder.set_enabled).look)
             self._install(recorder)
         elif not any(rank in config.ranks for rank in range(identity.world_size)):
             warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
@@ -76,12 +78,12 @@ class Probe:
         gradients = Gradients(recorder)
         modules = self._modules = self.module_source(recorder, self._stepper, gradients)
         self._targets = Targets(recorder, modules)
-        for source in (self._stepper, gradients, modules, self._targets):
+        for source in (self._stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         if self.config.level in ("mix", "L1"):
             recorder.mode = OperatorMode(recorder)
         recorder.thread().keeps_mode = True
-        recorder.open_step(0)
+        recorder.open_step(self.first_step)
 
     def step(self) -> None:
         """End this step and begin the next."""
@@ -152,8 +154,8 @@ def _report_emptiness(recorder: Recorder) -> None:
     unmatched = ", ".join(recorder.selection.unmatched())
     if not recorder.recorded_any and not recorder.writer.failed:
         causes = [f"{unmatched} matched nothing"] if unmatched and config.include else []
-        if recorder.paused:
-            causes.append("recording was paused" if config.enabled else "`enabled` is false")
+        if recorder.paused or not recorder.enabled:
+            causes.append("recording was paused" if recorder.enabled else "`enabled` is false")
         if config.steps.ranges:
             causes.append(f"`steps` is {config.steps}, and the run ended in step {recorder.step}")
         cause = "; ".join(causes) or "no selected call ran. At L0, call `model(x)`, not `model.forward(x)`"
@@ -176,7 +178,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_in_child)
 
 
-def _as_models(model: object) -> list[nn.Module] | None:
+def as_models(model: object) -> list[nn.Module] | None:
     if model is None:
         return None
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
@@ -206,7 +208,7 @@ def capture(
     """
     if isinstance(model, str | os.PathLike) and dump_path is None:
         model, dump_path = None, model
-    return Probe(make_config(config, {**options, "dump_path": dump_path}), _as_models(model), config)
+    return Probe(make_config(config, {**options, "dump_path": dump_path}), as_models(model), config)
 
 
 def flush() -> None:

@@ -50,7 +50,8 @@ class Recorder:
         self.mode: internals.TorchDispatchMode | None = None
         self.every_thread_keeps_mode = False
         self.steps_are_tokens = False  # each root call is a step, so `token_range` selects steps
-        self.paused = not config.enabled
+        self.paused = False
+        self.enabled = config.enabled
         self._displaced = False  # another capture has taken over
         self._step_open = False
         self._call_counts: Counter[tuple[str, bool]] = Counter()
@@ -95,17 +96,21 @@ class Recorder:
         self.paused = paused
         self._update_live()
 
+    def set_enabled(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._update_live()
+
     def set_displaced(self, displaced: bool) -> None:
         self._displaced = displaced
         self._update_live()
 
     def is_mid_call(self) -> bool:
         """Whether a root call, backward pass or update that is being recorded has not returned yet."""
-        return self.live and any(t.inside_root or t.backward_depth or t.in_optimizer for t in list(self._threads))
+        return self.live and any(t.inside_root or t.backward_depth or t.updating for t in list(self._threads))
 
     def _update_live(self) -> None:
         was_live = self.live
-        self.live = self._step_open and not (self.paused or self._displaced or self.writer.failed)
+        self.live = self._step_open and self.enabled and not (self.paused or self._displaced or self.writer.failed)
         if self.live and not was_live:
             self.values.forget()
             self.thread().skip_new_nodes()
@@ -169,6 +174,8 @@ class Recorder:
             return
         if began_in_step != self.step:  # a step can be read alone, so it needs its own copy of the inputs
             for _, known, _, _ in call.inputs:
+                if known.base is not None:
+                    self.writer.put(known.base.line)
                 self.writer.put(known.line)
         if source is not None:
             call.source = source.line.id

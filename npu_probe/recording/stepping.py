@@ -51,6 +51,7 @@ class Stepper:
         with self._lock:
             self._updated = False
             self._roots_called.clear()
+            self._recorder.thread().updating = False  # an update that raised has no end of its own
             self._recorder.open_step(self._recorder.step + 1 if step is None else step)
 
     def before_root_call(self, path: str) -> None:
@@ -61,6 +62,12 @@ class Stepper:
                 self.advance()
             for callback in recorder.at_root_calls:
                 callback()
+            thread = recorder.thread()
+            thread.called_model = True
+            if recorder.mode is not None and not thread.keeps_mode:
+                recorder.note(
+                    "On threads other than the capture's, operators outside the model's calls have no records."
+                )
             self.is_first_call_of_root = path not in self._roots_called
             self._roots_called.add(path)
             recorder.root = 0 if recorder.root is None else recorder.root + 1
@@ -68,13 +75,12 @@ class Stepper:
     @internals.hide_from_dynamo(callees_too=True)
     def _before_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            self._recorder.thread().in_optimizer = True
+            thread = self._recorder.thread()
+            thread.updating, thread.called_model = True, False
 
     @internals.hide_from_dynamo(callees_too=True)
     def _after_update(self, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
-        self._recorder.thread().in_optimizer = False
+        self._recorder.thread().updating = False
         self._updated |= self._rule == "optimizer"
-        if self._recorder.config.level == "L0":
-            self._recorder.values.forget()  # an optimizer may write through `.data`, which L0 cannot see

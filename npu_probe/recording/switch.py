@@ -13,11 +13,11 @@ from npu_probe.errors import ConfigError, warn
 class Switch:
     """A look costs one `stat`. The file is read only once it has changed."""
 
-    def __init__(self, file: str | os.PathLike[str], config: Config, set_paused: Callable[[bool], None]) -> None:
+    def __init__(self, file: str | os.PathLike[str], config: Config, set_enabled: Callable[[bool], None]) -> None:
         self._file = Path(os.path.expanduser(file)).absolute()
         self._dump_path = config.dump_path
         self._enabled = config.enabled
-        self._set_paused = set_paused
+        self._set_enabled = set_enabled
         self._broken = False
         self._stamp = self._take_stamp()
         self._last: Config | None = None
@@ -43,7 +43,7 @@ class Switch:
         self._last, self._broken = config, False
         if config.enabled != self._enabled:
             self._enabled = config.enabled
-            self._set_paused(not config.enabled)
+            self._set_enabled(config.enabled)
 
     def _read(self) -> Config:
         return make_config(self._file, {"dump_path": self._dump_path})

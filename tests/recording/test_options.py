@@ -113,6 +113,26 @@ def test_step_on_optimizer_with_accumulation_and_two_optimizers(step_on, record)
     assert [r.step for r in find(dump, "add_", phase="optimizer")] == [0, 0, 1, 1]
 
 
+def test_update_is_a_record_so_that_l0_checks_the_last_one(record):
+    def run(rate):
+        torch.manual_seed(0)
+        model = nn.Linear(16, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        return record(model, lambda: (train(model), optimizer.step()), level="L0")
+
+    (culprit,) = npu_probe.compare(run(0.11), run(0.1)).culprits
+    assert (culprit.op, culprit.phase) == ("SGD", "optimizer")
+    assert "lr 0.11 against 0.1" in culprit.detail
+
+
+def test_closure_of_an_optimizer_is_forward(record):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    dump = record(model, lambda: optimizer.step(lambda: model(torch.ones(2)).sin().sum().backward()))
+    assert only(dump, "sin").phase == "forward"
+    assert {r.phase for r in find(dump, "aten.add_")} == {"optimizer"}
+
+
 def test_step_inside_a_module_call_loses_nothing(tmp_path):
     model = Fn(lambda _, x: (probe.step(), x * 2)[1])
     with npu_probe.capture(model, tmp_path) as probe:

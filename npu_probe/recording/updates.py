@@ -1,0 +1,77 @@
+"""Records each optimizer update like a module call, so that L0 checks it too."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from npu_probe.errors import NonFiniteError
+from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.arguments import is_plain, to_json
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.storage.format import CallLine
+
+
+class Updates:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._open: weakref.WeakKeyDictionary[Optimizer, tuple[Call, int]] = weakref.WeakKeyDictionary()
+
+    def install(self) -> Callable[[], None]:
+        undo = contextlib.ExitStack()
+        if self._recorder.config.level in ("mix", "L0"):
+            undo.callback(register_optimizer_step_pre_hook(self._hook(self._before)).remove)
+            undo.callback(register_optimizer_step_post_hook(self._hook(self._after)).remove)
+        return undo.close
+
+    def _hook(self, action: Callable[[Optimizer], None]) -> Callable[..., None]:
+        recorder = self._recorder
+
+        @internals.hide_from_dynamo(callees_too=True)
+        def hook(optimizer: Optimizer, *_: object) -> None:
+            if torch.compiler.is_compiling() or not recorder.wants("optimizer", recorder.root):
+                return
+            try:
+                with internals.no_torch_function():
+                    action(optimizer)
+            except NonFiniteError:
+                raise
+            except Exception as error:
+                recorder.fault("reading an optimizer's update", error)
+
+        return hook
+
+    def _parameters(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor]]:
+        updated = (p for group in optimizer.param_groups for p in group["params"])
+        return [(self._recorder.values.name_of(p) or str(n), p) for n, p in enumerate(updated) if p.grad is not None]
+
+    def _before(self, optimizer: Optimizer) -> None:
+        recorder = self._recorder
+        call: Call = CallLine(
+            recorder.next_id(), "module", "optimizer", "", type(optimizer).__name__, root=recorder.root
+        )
+        choice = recorder.selection.choose("", call.op)
+        if not choice.record:
+            return
+        for number, group in enumerate(optimizer.param_groups):
+            suffix = f" of group {number}" if number else ""
+            call.arguments |= {f"{k}{suffix}": to_json(v) for k, v in group.items() if k != "params" and is_plain(v)}
+        for name, parameter in self._parameters(optimizer):
+            call.inputs.append((name, recorder.values.read(parameter, "parameter", choice), "parameter", True))
+            if (grad := parameter.grad) is not None:
+                call.inputs.append((f"{name}.grad", recorder.values.read(grad, "gradient", choice), "gradient", False))
+        self._open[optimizer] = call, recorder.step
+
+    def _after(self, optimizer: Optimizer) -> None:
+        if (opened := self._open.pop(optimizer, None)) is None:
+            return
+        recorder, (call, step) = self._recorder, opened
+        choice = recorder.selection.choose("", call.op)
+        for name, parameter in self._parameters(optimizer):
+            # An optimizer may write through `.data`, which L0 cannot see.
+            known = recorder.values.read(parameter, "parameter", choice, call.id, doubt=recorder.mode is None)
+            call.outputs.append((name, known, "parameter", True))
+        recorder.emit(call, recorder.sources.caller(), step)
