@@ -8,7 +8,7 @@ from npu_probe.analysis.coverage import HOLDS_NO_DATA
 from npu_probe.analysis.difference import Difference, Differences, scale
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import CLEAN, Finding, Flow, join
-from npu_probe.analysis.op_kinds import base_name, is_transparent
+from npu_probe.analysis.op_kinds import base_name, is_gentle, is_transparent
 from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.precision import UNITS, is_discrete
 from npu_probe.analysis.settings import differing_settings
@@ -19,6 +19,7 @@ from npu_probe.summary.model import SKETCH_FLOOR
 # How many times the typical error a value may hold before it is a finding.
 OP_MARGIN = 5.0
 REGION_MARGIN = 8.0  # for a module or a stretch of unpaired operators, whose insides we cannot follow
+GENTLE_MARGIN = 4.0  # for a fused stretch of gentle operators, over the error measured just before it
 GIVEN_MARGIN = 2.0  # for weights and input data, which were rounded once at most
 AFTER_CULPRIT_MARGIN = 4.0  # on top of the others: large errors do not travel as tamely as rounding does
 FLIP_MATTERS = 0.25  # a flipped choice is reported if a root call's result moves by this much
@@ -55,6 +56,10 @@ class Blame:
     def is_judged(self, content: Content) -> bool:
         return self._flows.get(content, CLEAN).partner is not None
 
+    def passed(self) -> list[Content]:
+        """The values that were judged, and are not downstream of anything suspect."""
+        return [c for c, flow in self._flows.items() if flow.partner and not (flow.blamed or flow.suspicion)]
+
     def error_of(self, content: Content) -> float:
         return self._flows.get(content, CLEAN).error
 
@@ -82,7 +87,7 @@ class Blame:
             return Flow(garbage=True)
         if value.status == fmt.DESTINATION or (value.role in ("parameter", "buffer") and content.producer is None):
             return CLEAN
-        surroundings = self._inside.get(record.parent, CLEAN)
+        surroundings = self._inside.get(record.parent, CLEAN)._replace(measured=math.inf)
         if record.parent is None and record.forward is not None:
             surroundings = join([surroundings, self._inside.get(record.forward, CLEAN)])
         return (
@@ -105,7 +110,7 @@ class Blame:
         elif given and record.parent is None and not flow.noise and record.kind != "value":
             allowed = self._given_allowance(value, other)
         else:
-            allowed = REGION_MARGIN * (flow.noise + self._unit)
+            allowed = self._region_allowance(record, flow)
         finding = Finding(record, value, other, difference, flow.noise, at_input=True)
         rewired = flow.partner is not None  # it was fine as another value: the two runs may just be in another order
         settled = self._settle(finding, flow, allowed, sure=given and self._results_differ(record), harmless=given)
@@ -113,6 +118,13 @@ class Blame:
             self._flows[value.content] = settled
             self._drift.observe(value.name, settled)
         return self._at_boundary(record, value, settled)
+
+    def _region_allowance(self, record: Record, flow: Flow) -> float:
+        """In half precision the usual margin is as wide as the gap between two activation functions."""
+        allowed = REGION_MARGIN * (flow.noise + self._unit)
+        if self._pairing.compiled and record.phase == "forward" and self._unit > UNITS["float32"]:
+            return min(allowed, GENTLE_MARGIN * (flow.measured + self._unit))
+        return allowed
 
     def _given_allowance(self, value: Value, other: Value) -> float:
         same_coarse_dtype = value.dtype == other.dtype and UNITS.get(value.dtype, 0) > UNITS["float32"]
@@ -164,10 +176,12 @@ class Blame:
                 flow = Flow(garbage=True)
             elif other is None or difference is None:
                 flow = incoming._replace(error=max(incoming.error, expected), noise=expected)
+                flow = flow if is_gentle(record) else flow._replace(measured=math.inf)
                 compared &= value.status in (*HOLDS_NO_DATA, fmt.DEFERRED)
             else:
                 finding = Finding(record, value, other, difference, incoming.error)
-                allowed = OP_MARGIN * expected
+                is_region = partner is not None and fmt.REGION in (record.op, partner.op)
+                allowed = (REGION_MARGIN if is_region else OP_MARGIN) * expected
                 if not difference.identical and self._has_other_setting(record, incoming):
                     finding.cause, allowed = "argument", -1.0
                 elif record.collective is not None:
@@ -202,7 +216,7 @@ class Blame:
 
     def _close_module(self, record: Record) -> None:
         partner = self._pairing.sure.get(record)
-        inside = self._inside[record]
+        inside = self._inside[record]._replace(measured=math.inf)
         compared = partner is not None and bool(record.outputs) == bool(partner.outputs)
         for value, other in pair_values(record.outputs, partner.outputs if partner else []):
             flow = self._flows.get(value.content, inside)
@@ -212,7 +226,7 @@ class Blame:
             else:
                 if flow.partner is not other.content:
                     finding = Finding(record, value, other, difference, flow.noise)
-                    allowed = REGION_MARGIN * (flow.noise + self._unit) * self._cancellation(record, value)
+                    allowed = self._region_allowance(record, flow) * self._cancellation(record, value)
                     if (
                         not difference.identical
                         and record not in self._pairing.even
@@ -234,6 +248,8 @@ class Blame:
             return 1.0
         arriving = max((scale(each.content.summary) for each in record.inputs), default=0.0)
         natural = self._drift.gradient_scale(name, 0.0 if value.written else arriving)
+        if not natural and self._pairing.compiled:  # a graph does not show what arrives at each module
+            natural = max(scale(each.content.summary) for each in record.outputs)
         return max(1.0, natural / norm) if len(value.shape) <= 1 else 2.0
 
     def _spread(self, record: Record, value: Value, flow: Flow) -> None:
@@ -266,7 +282,7 @@ class Blame:
             allowed += 0.0 if difference.exact else 2 * SKETCH_FLOOR
             allowed += OP_MARGIN * self._underflow * math.sqrt(value.content.size) / norm if norm else 0.0
             allowed *= AFTER_CULPRIT_MARGIN if incoming.blamed else 1.0
-        accepted = Flow(error, error, None, incoming.flip, incoming.blamed, False, partner)
+        accepted = Flow(error, error, None, incoming.flip, incoming.blamed, False, partner, error)
         if allowed >= 0 and error and (is_discrete(value.dtype) or difference.special == "shape"):
             if incoming.noise and not incoming.suspicion and not garbage and _is_choice(finding, incoming):
                 finding.cause = "flip"
@@ -283,7 +299,9 @@ class Blame:
             return accepted._replace(blamed=True)
         if harmless:
             return accepted
-        return accepted._replace(noise=incoming.noise, suspicion=incoming.suspicion or finding)
+        return accepted._replace(
+            noise=incoming.noise, measured=incoming.measured, suspicion=incoming.suspicion or finding
+        )
 
 
 def _is_choice(finding: Finding, incoming: Flow) -> bool:

@@ -1,6 +1,9 @@
 """Turns a finding into a culprit: narrows it to one call, and names the cause where the dumps show it."""
 
+import functools
 import math
+import os
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,9 +15,9 @@ from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
-from npu_probe.storage.format import DEFERRED
+from npu_probe.storage.format import DEFERRED, REGION
 from npu_probe.storage.geometry import is_row_major
-from npu_probe.storage.records import Record, Value
+from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.model import sketch_vector
 
 Cause = tuple[str, str]  # a stable code, and a sentence
@@ -32,6 +35,12 @@ class Explainer:
         record = self._narrow(finding, region)
         cause, detail = self._cause(finding, record, region)
         module = record.module
+        if suspects := self._between_taps(finding, record, region):
+            module = ".".join(os.path.commonprefix([op.module.split(".") for op in suspects]))
+            record = next((op for op in reversed(suspects) if op.module == module), record)
+            vague = cause in ("operators", "computation") or (cause == "argument" and record.op == REGION)
+            if vague and (len(suspects) > 1 or record.op == REGION):
+                cause, detail = "region", _describe_region(suspects)
         if record.kind == "module" and finding.value.written and record.phase == "backward":
             module = finding.value.path.removesuffix(".grad").rpartition(".")[0]
         return Culprit(
@@ -43,8 +52,23 @@ class Explainer:
         """The target's operators that led to the value since anything was last compared, in order."""
         if not finding.at_input and finding.record.kind == "op":
             return [finding.record]
+        return self._unjudged_behind([finding.value.content])
+
+    def _between_taps(self, finding: Finding, record: Record, region: list[Record]) -> list[Record]:
+        """With a compiled run, an operator without a partner is no more suspect than the others around it."""
+        if not self._pairing.compiled or record not in region or (record in self._pairing.sure and record.op != REGION):
+            return []
+        if self._jumps(record, finding) or finding.difference.special == "nonfinite":
+            return []
+        return [op for op in region if op not in self._vouched_for and not is_transparent(op)]
+
+    @functools.cached_property
+    def _vouched_for(self) -> set[Record]:
+        return set(self._unjudged_behind(self._blame.passed()))
+
+    def _unjudged_behind(self, values: Iterable[Content]) -> list[Record]:
         found: dict[Record, None] = {}
-        unvisited = [finding.value.content.producer]
+        unvisited = [value.producer for value in values]
         while unvisited:
             record = unvisited.pop()
             if record is not None and record.kind == "op" and record not in found:
@@ -173,6 +197,12 @@ class Explainer:
         if theirs := self._pairing.unpaired_reference_ops.get(record, []):
             return "operators", _listed("Only the reference runs", theirs)
         return None
+
+
+def _describe_region(ops: list[Record]) -> str:
+    names = dict.fromkeys(name for op in ops for name in op.arguments.get("operators", [op.op]))
+    listed = f"{', '.join(list(names)[:8])}{' and more' * (len(names) > 8)}"
+    return f"The error arises between two taps of a compiled graph, in a region that runs {listed}."
 
 
 def _listed(start: str, ops: list[Record]) -> str:

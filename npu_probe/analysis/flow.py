@@ -31,17 +31,19 @@ class Flow(NamedTuple):
     blamed: bool = False  # downstream of a culprit
     garbage: bool = False  # downstream of memory that may never have been written
     partner: Content | None = None  # the reference's value that it has been judged against
+    measured: float = 0.0  # the error where it was last measured; infinite if more than gentle operators came since
 
 
 CLEAN = Flow()
 
 
 def join(flows: Iterable[Flow]) -> Flow:
-    error = noise = 0.0
+    error = noise = measured = 0.0
     suspicion = flip = None
     blamed = garbage = False
     for flow in flows:
         error, noise = max(error, flow.error), max(noise, flow.noise)
+        measured = max(measured, flow.measured)
         suspicion, flip = suspicion or flow.suspicion, flip or flow.flip
         blamed, garbage = blamed or flow.blamed, garbage or flow.garbage
-    return Flow(error, noise, suspicion, flip, blamed, garbage)
+    return Flow(error, noise, suspicion, flip, blamed, garbage, None, measured)

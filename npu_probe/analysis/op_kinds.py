@@ -2,6 +2,7 @@
 
 import functools
 
+from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record
 
 # They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
@@ -11,6 +12,9 @@ _TRANSPARENT = {
     *("unsqueeze", "view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
     *("convert_element_type", "npu_dtype_cast", "npu_format_cast"),
 }
+# Elementwise or selecting, with no cancellation and no pole: a relative error passes through much as it is.
+_GENTLE = _TRANSPARENT | {"mul", "neg", "silu", "gelu", "relu", "mish", "sigmoid", "tanh", "slice", "split"}
+_CURVES = {"exp", "erf", "tanh"}  # with one of these, a sum or quotient is an activation function written out
 
 
 @functools.cache
@@ -22,3 +26,10 @@ def base_name(op: str) -> str:
 
 def is_transparent(record: Record) -> bool:
     return record.kind == "op" and base_name(record.op) in _TRANSPARENT
+
+
+def is_gentle(record: Record) -> bool:
+    if record.op != REGION:
+        return base_name(record.op) in _GENTLE
+    names = set(map(base_name, record.arguments.get("operators", [REGION])))
+    return names <= (_GENTLE | _CURVES | {"add", "div"} if names & _CURVES else _GENTLE)

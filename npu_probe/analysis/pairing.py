@@ -6,7 +6,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from npu_probe.analysis.alignment import align
+from npu_probe.analysis.compiled import in_graph, name_ports, pair_loose_regions
+from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.op_kinds import base_name, is_transparent
+from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 
 
@@ -24,6 +27,7 @@ class Pairing:
     likely: dict[Record, Record] = field(default_factory=dict)  # in a scope whose insides differ
     even: set[Record] = field(default_factory=set)  # module records whose operators all have partners
     unpaired_reference_ops: dict[Record, list[Record]] = field(default_factory=dict)  # by the target's module record
+    compiled: bool = False  # one of the runs has records from inside compiled graphs
 
 
 ScopeKey = tuple[int | None, str, str | None]  # root call, phase, module path (None outside every module)
@@ -45,7 +49,22 @@ def pair_records(target: Sequence[Record], reference: Sequence[Record]) -> Pairi
             _pair_inside(mine, other, pairing)
     by_name = {record.name: record for record in reference if record.kind in ("value", "metric")}
     pairing.sure |= {r: by_name[r.name] for r in target if r.kind in ("value", "metric") and r.name in by_name}
+    if any(map(in_graph, (*target, *reference))):
+        _pair_compiled(target, reference, pairing)
     return pairing
+
+
+def _pair_compiled(target: Sequence[Record], reference: Sequence[Record], pairing: Pairing) -> None:
+    pairing.compiled, differences = True, Differences()
+    for mine, other in pairing.sure.items():
+        if mine.kind == "module" and mine.phase == "forward" and (in_graph(mine) or in_graph(other)):
+            name_ports(mine, other, differences)
+    paired = {*pairing.sure, *pairing.sure.values()}
+    ours, theirs = (
+        [r for r in side if r.kind == "op" and r.call is None and r not in paired] for side in (target, reference)
+    )
+    pairing.sure.update(pair_loose_regions(ours, theirs, differences))
+    pairing.sure.update((mine, region) for region, mine in pair_loose_regions(theirs, ours, differences))
 
 
 def pair_values(target: Sequence[Value], reference: Sequence[Value]) -> Iterator[tuple[Value, Value | None]]:
@@ -119,6 +138,7 @@ def _pair_inside(mine: Scope, theirs: Scope, pairing: Pairing) -> None:
     for first, second, level in pairs:
         same_line = level == 0 and first.origin is not None
         sure = not unpaired or (not is_transparent(first) and (same_computation or same_line))
+        sure &= first.op != REGION or (level == 0 and first.arguments == second.arguments)
         (pairing.sure if sure else pairing.likely)[first] = second
     if mine.module is not None and theirs.module is not None:
         pairing.sure[mine.module] = theirs.module

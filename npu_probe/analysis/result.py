@@ -33,15 +33,17 @@ class Coverage:
     judged: int = 0  # paired, and their results compared
     covered: int = 0  # not judged themselves, but their module or their consumers were
     uncovered_examples: list[str] = field(default_factory=list)
+    unseen: int = 0  # not checked, because a compiled dump cannot hold them or their partners
+    unseen_examples: list[str] = field(default_factory=list)
 
     @property
     def uncovered(self) -> int:
-        return self.total - self.judged - self.covered
+        return self.total - self.judged - self.covered - self.unseen
 
     @property
     def fraction(self) -> float:
         """The share that was judged or covered."""
-        return 1 - self.uncovered / self.total if self.total else 0.0
+        return (self.judged + self.covered) / self.total if self.total else 0.0
 
     def __float__(self) -> float:
         return self.fraction
@@ -51,6 +53,8 @@ class Coverage:
         self.paired += other.paired
         self.judged += other.judged
         self.covered += other.covered
+        self.unseen += other.unseen
+        self.unseen_examples = (self.unseen_examples + other.unseen_examples)[:3]
         self.uncovered_examples = (self.uncovered_examples + other.uncovered_examples)[:3]
 
 

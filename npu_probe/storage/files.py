@@ -15,6 +15,7 @@ from npu_probe.storage.format import (
     Closed,
     FileEntry,
     Line,
+    Reopened,
     StepEnd,
     StepEntry,
     StepStart,
@@ -52,6 +53,8 @@ class DumpFiles:
         self._segment = 0
         self._segment_size = 0
         self._empty_step: StepStart | None = None  # written only once the step has a line
+        self._open_step: int | None = None  # begun, and not ended
+        self._sealed = False
         self._tensor_file = 0
         self._unwritten: dict[str, npt.NDArray[np.uint8]] = {}
         self._file_of: OrderedDict[str, int] = OrderedDict()
@@ -72,9 +75,14 @@ class DumpFiles:
 
     def write(self, lines: Sequence[Line]) -> None:
         """Tensors go first, so that no line points at bytes that are not on disk."""
+        if lines and self._sealed:
+            self._sealed = False
+            self.index(Reopened())
         self._write_tensors()
         run: list[Line] = []
         for line in lines:
+            if type(line) is StepStart or type(line) is StepEnd:
+                self._open_step = line.step if type(line) is StepStart else None
             if type(line) is StepStart:
                 self._empty_step = line
             elif self._empty_step is None:
@@ -94,6 +102,17 @@ class DumpFiles:
         data = encode_lines([line])
         self._bytes_left -= len(data)
         self._append(INDEX_FILE, data)
+
+    def seal(self) -> None:
+        """Make the dump whole as it stands. The next `write` reopens it, in the same step."""
+        if self._sealed:
+            return
+        if self._open_step is not None and self._empty_step is None:
+            self._write_records([StepEnd(self._open_step)])
+        if self._segment_size:
+            self.index(FileEntry(segment_name(self._segment), self._segment_size))
+        self.index(Closed())
+        self._sealed = True
 
     def close(self) -> None:
         self._end_segment()

@@ -21,7 +21,11 @@ DESTINATION = "destination"
 UNINITIALISED = "uninitialised"
 UNVERIFIED = "unverified"
 SKIPPED = "skipped"
+FUSED = "fused"
 MISSING = "missing"
+
+GRAPH = "graph"  # the flag of records from inside a compiled graph
+REGION = "compiled.region"  # the `op` of a record that stands for the operators between two taps
 
 
 def segment_name(number: int) -> str:
@@ -157,3 +161,7 @@ class Note(Line, tag="note"):
 
 class Closed(Line, tag="closed"):
     pass
+
+
+class Reopened(Line, tag="reopened"):
+    """Takes back the `closed` before it."""

@@ -7,13 +7,13 @@ from pathlib import Path
 from npu_probe.errors import DumpError
 from npu_probe.storage import format as fmt
 from npu_probe.storage.folder import read_header
-from npu_probe.storage.format import CallLine, Closed, FileEntry, Line, Note, StepEnd, StepEntry, StepStart
+from npu_probe.storage.format import CallLine, Closed, FileEntry, Line, Note, Reopened, StepEnd, StepEntry, StepStart
 from npu_probe.storage.lines import LineDecoder
 from npu_probe.storage.records import Record
 from npu_probe.storage.step import build_records
 from npu_probe.storage.tensors import TensorStore
 
-_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | Closed)
+_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | Closed | Reopened)
 _RECORDS = LineDecoder[Line](fmt.ValueLine | CallLine[int] | fmt.SourceLine | StepStart | StepEnd)
 
 
@@ -49,7 +49,7 @@ class ProcessDump:
             elif isinstance(line, Note):
                 self.warnings.append(line.message)
                 self.complete &= not line.lost
-            closed = closed or isinstance(line, Closed)
+            closed = isinstance(line, Closed) or (closed and not isinstance(line, Reopened))
         return closed
 
     def _check_size(self, entry: FileEntry) -> None:
@@ -67,15 +67,16 @@ class ProcessDump:
 
     def _step_lines(self, start: StepEntry) -> Iterator[Line]:
         limit = self._next_start.get(start.step)
+        ended = False
         for segment, offset, line in self._lines_from(start):
             if limit is not None and (segment, offset) >= limit:
                 break  # after a cut segment, the next one goes on in the middle of a later step
-            if isinstance(line, StepEnd):
-                return
             if isinstance(line, StepStart) and line.step != start.step:
                 break
-            yield line
-        if self.complete:
+            ended = isinstance(line, StepEnd)  # a step goes on after a marker that a flush wrote
+            if not ended:
+                yield line
+        if self.complete and not ended:
             self._damaged(f"Step {start.step} in {self.folder} has no end marker, so the dump is incomplete.")
 
     def _lines_from(self, start: StepEntry) -> Iterator[tuple[int, int, Line]]:

@@ -77,8 +77,11 @@ class Writer:
     def note(self, message: str, lost: bool = False) -> None:
         self.put(lambda: self._guarded(lambda: self._files.index(Note(message, lost))))
 
-    def flush(self) -> None:
+    def flush(self, whole: bool = False) -> None:
+        """With `whole`, the dump then reads as complete, until more is written."""
         done = threading.Event()
+        if whole:
+            self.put(lambda: self._guarded(self._files.seal))
         self.put(done.set)
         self._wait_until(done.is_set)
 
