@@ -121,7 +121,7 @@ class Config:
     """docs/configuration.md explains each option."""
 
     dump_path: Path = _option(_folder)
-    level: str = _option(choice("mix", "L0", "L1", "debug"), "mix")
+    level: str = _option(choice("mix", "L0", "L1", "L2", "debug"), "mix")
     task: str = _option(choice("statistics", "tensor", "structure"), "statistics")
     steps: Numbers = _option(numbers, Numbers())
     ranks: Numbers = _option(numbers, Numbers())
