@@ -19,6 +19,7 @@ class Arising(NamedTuple):
 
     moment: Moment
     exposed: bool
+    reduced: bool  # a `.grad`, into which the gradients of all ranks have gone
 
 
 def arisings(records: Sequence[Record], findings: Sequence[Finding], header: Header) -> list[Arising]:
@@ -46,20 +47,29 @@ def arisings(records: Sequence[Record], findings: Sequence[Finding], header: Hea
         pinned_to_operator = finding.record.kind == "op" and not finding.at_input
         return not pinned_to_operator and (misses_collectives or any(earlier <= moment for earlier in tainted))
 
-    return [Arising(moment, is_exposed(finding, moment)) for moment, finding in zip(moments, findings, strict=True)]
+    def is_reduced(finding: Finding) -> bool:
+        record = finding.record
+        return header.world_size > 1 and (record.kind, record.phase) == ("module", "backward") and finding.value.written
+
+    pairs = zip(moments, findings, strict=True)
+    return [Arising(moment, is_exposed(finding, moment), is_reduced(finding)) for moment, finding in pairs]
 
 
 def origins(found: Sequence[tuple[Culprit, Arising]]) -> tuple[list[Culprit], list[Culprit]]:
     """The culprits of all ranks, earliest first, and those that are taken for their consequences."""
-    ordered = sorted(found, key=lambda pair: pair[1].moment)
-    several_ranks = len({culprit.rank for culprit, _ in ordered}) > 1
-    with_real_culprit = {culprit.rank for culprit, _ in ordered if culprit.cause != "collective"}
+    several_ranks = len({culprit.rank for culprit, _ in found}) > 1
+    with_real_culprit = {culprit.rank for culprit, _ in found if culprit.cause != "collective"}
     kept: list[Culprit] = []
     consequences: list[Culprit] = []
-    for culprit, arising in ordered if several_ranks else ():
+    follows_local_culprit = False
+    for culprit, arising in sorted(found, key=lambda pair: pair[1].moment) if several_ranks else found:
         suspects = with_real_culprit if culprit.cause == "collective" else {earlier.rank for earlier in kept}
-        (consequences if arising.exposed and suspects - {culprit.rank} else kept).append(culprit)
-    return (kept, consequences) if kept else ([culprit for culprit, _ in found], [])
+        if (arising.exposed and suspects - {culprit.rank}) or (arising.reduced and follows_local_culprit):
+            consequences.append(culprit)
+        else:
+            kept.append(culprit)
+            follows_local_culprit |= not arising.reduced
+    return kept, consequences
 
 
 def unarrived(records: Iterable[Record]) -> Iterator[str]:

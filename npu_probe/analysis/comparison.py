@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from npu_probe.analysis.across_ranks import origins
+from npu_probe.analysis.across_ranks import Arising, origins
+from npu_probe.analysis.compiled import compiled_notes
 from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
 from npu_probe.analysis.workers import Ranks, WorkerError, Workers, worker_count
@@ -37,6 +38,7 @@ def compare(target: Dump, reference: Dump, *, workers: int | None = None, progre
     result = result or _walk(Ranks(mine, theirs, ranks), shared, progress)
     result.culprits = _distinct(result.culprits)
     result.gaps = list(dict.fromkeys([*_gaps(mine, theirs, ranks, result.coverage), *result.gaps]))
+    result.notes += compiled_notes(result.coverage, [*mine.warnings, *theirs.warnings])
     result.notes += _environment_differences(mine, theirs)
     if result.culprits or result.gaps:
         result.verdict = "diverged" if result.culprits else "inconclusive"
@@ -49,7 +51,7 @@ def _walk(ranks: Ranks | Workers, steps_of_ranks: list[set[int]], progress: Prog
     steps = sorted(set().union(*steps_of_ranks))
     done, total = 0, sum(map(len, steps_of_ranks))
     for step in steps:
-        found = []
+        found: list[tuple[Culprit, Arising]] = []
         for outcome in ranks.compare(step):
             _add(result, outcome)
             found += zip(outcome.culprits, outcome.arisings, strict=True)
@@ -60,7 +62,7 @@ def _walk(ranks: Ranks | Workers, steps_of_ranks: list[set[int]], progress: Prog
         if consequences:
             first, others = consequences[0], _some(sorted({culprit.rank for culprit in consequences}))
             result.notes.append(
-                f"Later differences on rank {others}, from {first.name} on, are taken to come from another rank."
+                f"Later differences on rank {others}, from {first.name} on, are taken for consequences."
             )
         if result.culprits:
             if step != steps[-1]:

@@ -19,7 +19,7 @@ from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.memory import Geometry, Known, byte_range
 from npu_probe.recording.meter import Meter
 from npu_probe.recording.patching import patch
-from npu_probe.recording.readable import is_ordinary
+from npu_probe.recording.readable import has_storage
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
 
@@ -111,7 +111,7 @@ class Arrivals:
 
     def before_use(self, tensor: torch.Tensor, by_collective: bool) -> None:
         """An operator is about to use the tensor, so on a device its stream has been made to wait for the result."""
-        for flight in list(self.flights) if is_ordinary(tensor) else ():
+        for flight in list(self.flights) if has_storage(tensor) else ():
             if flight.writes(tensor):
                 if flight.has_arrived() or (flight.future is None and not by_collective):
                     self.land(flight)
@@ -119,7 +119,7 @@ class Arrivals:
                     self._give_up(flight, "another collective took them before they had arrived")
 
     def waited_for(self, tensor: torch.Tensor) -> None:
-        if is_ordinary(tensor):
+        if has_storage(tensor):
             self._arrived.add(tensor.untyped_storage())
             for flight in list(self.flights):
                 if flight.functional and flight.writes(tensor, anywhere_in_storage=True):

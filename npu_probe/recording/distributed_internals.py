@@ -1,6 +1,7 @@
 """The private names of torch.distributed that recording relies on. tests/distributed pins them."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from npu_probe.recording import torch_internals as internals
 
 _C: Any = torch._C
+_DDP_MODULE = "torch.nn.parallel.distributed"
 without_modes: Any = _disable_current_modes
 
 
@@ -36,6 +38,13 @@ def box_of(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[in
 def is_planning_shards() -> bool:
     """DTensor tries each new operator on fake tensors first, which is no part of the run."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None and bool(dtensor_class())
+
+
+def is_arranging_buckets(caller: FrameType | None) -> bool:
+    """DDP orders its buckets as the gradients came in. That order differs between healthy runs."""
+    return (
+        caller is not None and caller.f_code.co_name == "_pre_forward" and caller.f_globals["__name__"] == _DDP_MODULE
+    )
 
 
 def any_unwaited() -> bool:

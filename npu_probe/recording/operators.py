@@ -1,5 +1,6 @@
 """Records operators, through a dispatch mode."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from npu_probe.recording.collectives import Collectives, Launch
 from npu_probe.recording.context import Origin, ThreadState
 from npu_probe.recording.memory import Known
 from npu_probe.recording.op_facts import OTHER_FORMULA_NODES, OpFacts, facts_of
-from npu_probe.recording.readable import is_ordinary
+from npu_probe.recording.readable import has_storage
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source
@@ -90,6 +91,7 @@ class OperatorMode(internals.TorchDispatchMode):
         recorder = self._recorder
         thread = recorder.thread()
         call, source, muted = self._locate(facts, thread)
+        muted = muted or (thread.frame is None and distributed.is_arranging_buckets(sys._getframe(1).f_back))
         choice = recorder.selection.choose(call.module, call.op)
         wanted = choice.record and not muted and recorder.wants(call.phase, call.root)
         role = "gradient" if call.phase == "backward" else "activation"
@@ -197,7 +199,7 @@ class OperatorMode(internals.TorchDispatchMode):
         results = list(opened.written)
         if facts.is_functional and not results and facts.collective != "isend":
             split(result, "output", results, {})
-        flight = values.arrivals.launch([t for _, t in results if is_ordinary(t)], work, facts.is_functional)
+        flight = values.arrivals.launch([t for _, t in results if has_storage(t)], work, facts.is_functional)
         for path, tensor in results:
             if call is None or not launch.has_result:
                 values.write_unrecorded(tensor, whole=True)
@@ -219,7 +221,7 @@ def _unwraps_itself(types: tuple[type, ...]) -> bool:
 
 def _is_on_host(argument: Any) -> bool:
     first = argument[0] if isinstance(argument, list) and argument else argument
-    return isinstance(first, torch.Tensor) and is_ordinary(first) and first.is_cpu
+    return isinstance(first, torch.Tensor) and has_storage(first) and first.is_cpu
 
 
 def _is_recomputing(recorder: Recorder) -> bool:

@@ -38,6 +38,13 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Whether a collective's writes to it can be followed. Unlike `is_ordinary`, it admits subclasses."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_meta or tensor.is_nested or internals.is_fake(tensor) or internals.is_transform_wrapper(tensor)
+    )
+
+
 def make_readable(tensor: torch.Tensor) -> Readable:
     """Call under `unobserved`."""
     while internals.is_transform_wrapper(tensor):

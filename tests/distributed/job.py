@@ -63,16 +63,25 @@ def build(strategy):
     return model, nn.parallel.DistributedDataParallel(model) if strategy == "ddp" else model
 
 
-def train(strategy, name=None, bug=False, named=True, **options):
+def double_gradient(module, inputs, output):
+    output.grad_fn.register_hook(lambda gradients, _: (2 * gradients[0],))
+
+
+def train(strategy, name=None, bug=None, named=True, autocast=False, **options):
     """Returns the bits of the losses and of the final weights."""
     model, wrapped = build(strategy)
-    Activation.faulty = model.blocks[1].act if bug and rank == 1 else None
+    Activation.faulty = {("forward", 1): model.blocks[1].act, ("two", 0): model.blocks[1].act}.get((bug, rank))
+    if (bug, rank) == ("two", 1):
+        Activation.faulty = model.blocks[0].act
+    if (bug, rank) == ("backward", 1):
+        model.blocks[1].act.register_forward_hook(double_gradient)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     torch.manual_seed(1 if strategy == "tp" else 1 + rank)
     batches, seen = torch.randn(2, 4, 7), []
     probe = name and npu_probe.capture(wrapped if named else None, folder / name, **options)
     for batch in batches:
-        seen.append(wrapped(batch).square().mean())
+        with torch.autocast("cpu", enabled=autocast):
+            seen.append(wrapped(batch).float().square().mean())
         seen[-1].backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -188,8 +197,11 @@ if __name__ == "__main__":
             for task in TASKS:
                 assert train(strategy, f"{strategy}-{level}-{task}", level=level, task=task) == bits, (strategy, level)
             assert train(strategy, f"{strategy}-{level}-again", level=level, named=False) == bits
-            train(strategy, f"{strategy}-{level}-bug", bug=True, level=level)
+            for phase in ("forward", "backward"):
+                train(strategy, f"{strategy}-{level}-{phase}", bug=phase, level=level)
+        train(strategy, f"{strategy}-autocast", autocast=True)
         assert train(strategy, f"{strategy}-alone", ranks=[0]) == bits
+    train("ddp", "two-bugs", bug="two")
     for case in (late_results, every_kind, abandoned, in_flight, placements):
         case()
     assert dist.Work.wait is wait

@@ -20,8 +20,7 @@ def test_equal_jobs_are_whole_and_identical(dumps, strategy, level):
     )
     for run in (first, *others):
         assert (run.complete, run.ranks, run.warnings) == (True, [0, 1], [])
-        unseen = {value.dtype for record in run.records() for value in record.inputs if value.unseen_write}
-        assert unseen <= {"int32"}  # DDP fills its bucket indices in C++
+        assert not [record.name for record in run.records() for value in record.inputs if value.unseen_write]
     for other in others:
         result = npu_probe.compare(other, first)
         assert result.verdict == "identical", result
@@ -29,16 +28,27 @@ def test_equal_jobs_are_whole_and_identical(dumps, strategy, level):
 
 @each_strategy
 @each_level
-def test_a_bug_on_one_rank_is_the_only_culprit(dumps, strategy, level):
-    result = npu_probe.compare(dumps / f"{strategy}-{level}-bug", dumps / f"{strategy}-{level}-statistics")
-    assert [(c.rank, c.module, c.step, c.phase) for c in result.culprits] == [(1, "blocks.1.act", 0, "forward")]
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_bug_on_one_rank_is_the_only_culprit(dumps, strategy, level, phase):
+    result = npu_probe.compare(dumps / f"{strategy}-{level}-{phase}", dumps / f"{strategy}-{level}-statistics")
+    assert [(c.rank, c.module, c.step, c.phase) for c in result.culprits] == [(1, "blocks.1.act", 0, phase)]
     assert any("on rank 0" in note for note in result.notes)
+
+
+def test_bugs_on_two_ranks_come_in_the_order_in_which_they_arise(dumps):
+    result = npu_probe.compare(dumps / "two-bugs", dumps / "ddp-mix-statistics")
+    assert [(c.rank, c.module) for c in result.culprits] == [(1, "blocks.0.act"), (0, "blocks.1.act")]
+
+
+@each_strategy
+def test_a_healthy_job_in_bfloat16_is_rounding(dumps, strategy):
+    assert npu_probe.compare(dumps / f"{strategy}-autocast", dumps / f"{strategy}-mix-statistics").verdict == "rounding"
 
 
 @each_strategy
 @pytest.mark.parametrize("name", ["statistics", "again"], ids=["model given", "no model"])
 def test_names_have_no_wrappers(dumps, strategy, name):
-    modules = {r.module: r.op for r in find(npu_probe.load(dumps / f"{strategy}-L0-{name}"), kind="module")}
+    modules = {r.module: r.op for r in find(npu_probe.load(dumps / f"{strategy}-L0-{name}"), phase="forward")}
     inside = {"": "Block", ".up": "Linear", ".act": "Activation", ".down": "Linear"}
     blocks = {f"blocks.{number}{path}": op for number in (0, 1) for path, op in inside.items()}
     assert modules == {"": "Model", "blocks": "Sequential", "head": "Linear", **blocks}

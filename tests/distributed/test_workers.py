@@ -14,7 +14,7 @@ from npu_probe.analysis import workers
 from tests.support import environment, run_script
 
 
-@pytest.mark.parametrize("name", ["bug", "again"])
+@pytest.mark.parametrize("name", ["forward", "again"])
 def test_workers_give_the_same_result(dumps, name, monkeypatch):
     pair = dumps / f"tp-mix-{name}", dumps / "tp-mix-statistics"
     expected = npu_probe.compare(*pair)
