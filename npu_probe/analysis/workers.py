@@ -17,7 +17,7 @@ from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.step_comparison import StepResult, compare_step
 from npu_probe.storage.reader import Run, load
 
-WORTHWHILE_BYTES = 4 * 2**20  # of records for each worker: about a second's work, against a third to start it
+WORTHWHILE_BYTES = 16 * 2**20  # of records for each worker: about a second of work, twice what its start costs
 _MOST_WORKERS = 8  # each holds a step of both runs
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from npu_probe.analysis.workers import serve; serve()"
 _Task = tuple[bytes, bytes, dict[int, int]]  # the two dumps, and the pairs of ranks
