@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
 from npu_probe.analysis.blame import Blame
 from npu_probe.analysis.causes import Explainer
+from npu_probe.analysis.compiled import excuse_unseen
 from npu_probe.analysis.coverage import count_coverage
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.drift import Drift
@@ -39,6 +40,7 @@ def compare_step(
     partners = pairing.sure | pairing.likely
     coverage = count_coverage(target, partners, blame.judged)
     coverage.add(count_coverage(reference, set(partners.values()), {pairing.sure[each] for each in blame.judged}))
+    excuse_unseen(coverage, target, reference, blame.judged)
     gaps = list(differences.problems)
     gaps += [
         f"{doubt.record.name} (step {doubt.record.step}) differs, but it may have read memory that was never written."
