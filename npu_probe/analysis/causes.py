@@ -1,8 +1,8 @@
 """Turns a finding into a culprit: narrows it to one call, and names the cause where the dumps show it."""
 
 import functools
+import itertools
 import math
-import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -36,7 +36,7 @@ class Explainer:
         cause, detail = self._cause(finding, record, region)
         module = record.module
         if suspects := self._between_taps(finding, record, region):
-            module = ".".join(os.path.commonprefix([op.module.split(".") for op in suspects]))
+            module = _common_module(suspects)
             record = next((op for op in reversed(suspects) if op.module == module), record)
             vague = cause in ("operators", "computation") or (cause == "argument" and record.op == REGION)
             if vague and (len(suspects) > 1 or record.op == REGION):
@@ -197,6 +197,11 @@ class Explainer:
         if theirs := self._pairing.unpaired_reference_ops.get(record, []):
             return "operators", _listed("Only the reference runs", theirs)
         return None
+
+
+def _common_module(ops: list[Record]) -> str:
+    levels = zip(*(op.module.split(".") for op in ops), strict=False)
+    return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _describe_region(ops: list[Record]) -> str:

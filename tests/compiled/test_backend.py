@@ -46,7 +46,7 @@ def train(model, called=None, sizes=(5, 5)):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for rows in sizes:
         optimizer.zero_grad()
-        (called or model)(batch(rows)).square().mean().backward()
+        (model if called is None else called)(batch(rows)).square().mean().backward()
         optimizer.step()
 
 
@@ -68,7 +68,10 @@ def test_training_has_the_eager_steps_and_paths(kind, tmp_path, eager):
     train(model, probed(model, tmp_path / "c", inner="aot_eager"))
     dump, reference = flushed(tmp_path / "c"), eager(Net(**kind))
     assert dump.steps == [0, 1]
-    assert set(calls(dump, 1)) == set(calls(reference, 1))
+    # After a break inside its loop, Dynamo leaves the rest of `Net.forward` uncompiled.
+    assert {call[0] for call in set(calls(dump, 1)) ^ set(calls(reference, 1))} == (
+        {"head"} if model.blocks[0].breaks else set()
+    )
     assert any("were not checked" in note for note in assert_healthy(dump, reference).notes)
 
 

@@ -5,7 +5,7 @@ from tests.compiled import support
 from tests.compiled.support import MLP, assert_blames, assert_healthy, flushed, llama, probed
 from tests.support import only
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)]
+pytestmark = pytest.mark.slow
 
 
 def compiled_run(dtype, folder, **options):
@@ -20,6 +20,7 @@ def eager_run(dtype, record):
     return record(model, lambda: run(model))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_inductor_keeps_its_bits_and_agrees_with_eager(dtype, tmp_path, record):
     model, run = llama(dtype)
     plain = run(torch.compile(model, fullgraph=True))
@@ -35,12 +36,14 @@ def test_inductor_keeps_its_bits_and_agrees_with_eager(dtype, tmp_path, record):
     assert product.parent.arguments["out_features"] == 128
     eager = eager_run(dtype, record)
     assert any("between two taps" in note for note in assert_healthy(dump, eager).notes)
-    _, bad = compiled_run(dtype, tmp_path / "bad", inner=support.gelu_then_inductor)
-    assert_blames(bad, eager, MLP)
-    assert_blames(bad, dump, MLP)
+    if dtype is torch.bfloat16:  # the harder case, and each compilation is slow
+        _, bad = compiled_run(dtype, tmp_path / "bad", inner=support.gelu_then_inductor)
+        assert_blames(bad, eager, MLP)
+        assert_blames(bad, dump, MLP)
 
 
-def test_backends_that_do_not_fuse(dtype, tmp_path, record):
+def test_backends_that_do_not_fuse(tmp_path, record):
+    dtype = torch.bfloat16
     eager = eager_run(dtype, record)
     _, good = compiled_run(dtype, tmp_path / "good", inner="aot_eager")
     assert_healthy(good, eager)

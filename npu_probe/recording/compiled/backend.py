@@ -103,7 +103,8 @@ def _probe_for(options: dict[str, Any]) -> Probe | None:
     """None for whichever probe is active when the graph runs."""
     if not options and (Probe.active is not None or os.environ.get("NPU_PROBE")):
         return None
-    config = make_config(options.pop("config", None), options, defaults={"step_on": "auto"})
+    file = options.pop("config", None)
+    config = make_config(file, options, defaults={"step_on": "auto"})
     for probe in list(Probe.open_probes):
         if probe.config.dump_path != config.dump_path:
             continue
@@ -115,4 +116,4 @@ def _probe_for(options: dict[str, Any]) -> Probe | None:
                 "Give the same options, another dump_path, or overwrite=True."
             )
         probe.close()
-    return CompiledProbe(config, None)
+    return CompiledProbe(config, None, file)

@@ -197,7 +197,7 @@ class GraphRun:
         self._execution = execution
         self._role = "gradient" if plan.is_backward else "activation"
         self._ids = [recorder.next_id() for _ in plan.entries]
-        self._frames = [opened and opened.frame for opened in (execution.opened(each.scope) for each in plan.entries)]
+        self._frames = [opened.frame if (opened := execution.opened(each.scope)) else None for each in plan.entries]
         self._choices = [self._choose(*pair) for pair in zip(plan.entries, self._frames, strict=True)]
         self._wanted = self._wanted_nodes()
         self._caller = recorder.thread().frame
@@ -267,7 +267,7 @@ class GraphRun:
             call.module, call.call, call.root = frame.path, frame.call, frame.root
             call.flags += frame.flags + ("recomputed",) * (frame.recomputed and not self.plan.is_backward)
             parent = frame.nearest_recorded()
-            call.parent = recorder.backward_id(frame) if self.plan.is_backward else parent and parent.id
+            call.parent = recorder.backward_id(frame) if self.plan.is_backward else parent.id if parent else None
         recorder.emit(call, entry.line and recorder.sources.at(*entry.line), recorder.step)
 
     def _ports(self, ports: list[tuple[str, int]]) -> list[Port[Known]]:

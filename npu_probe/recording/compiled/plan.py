@@ -1,7 +1,7 @@
 """Turns a graph and its tapped nodes into the list of records that each run of it gives."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ def holds_data(node: fx.Node) -> bool:
 
 
 class Plan:
-    def __init__(self, outline: Outline, graph: fx.Graph, tapped: Collection[fx.Node], is_backward: bool) -> None:
+    def __init__(self, outline: Outline, graph: fx.Graph, tapped: Iterable[fx.Node], is_backward: bool) -> None:
         nodes = list(graph.nodes)
         self.is_backward = is_backward
         self.intrusive = False
@@ -74,6 +74,7 @@ class Plan:
         self._positions: dict[fx.Node, int] = {}
         self._frontiers: dict[fx.Node, dict[int, None]] = {}  # the nearest measured nodes upstream
         self._claimed: set[fx.Node] = set()
+        self._unstamped: dict[fx.Node, Scope] = {}
         self._entry_of: dict[fx.Node, int] = {}
         measured = {*tapped, *(each for each in results if isinstance(each, fx.Node))}
         for node in nodes[:-1]:
@@ -163,6 +164,19 @@ class Plan:
 
     def _scope(self, node: fx.Node) -> Scope:
         """A node that a compiler added without a stamp belongs to the module that holds its neighbours."""
-        nodes = [node] if stamp_of(node) is not None else [*node.all_input_nodes, *node.users]
-        stamps = [stamp_of(each) for each in nodes if each.op not in ("placeholder", "output")]
-        return common_scope([self._outline.spots[stamp].scope for stamp in stamps if stamp is not None])
+        if (stamp := stamp_of(node)) is not None:
+            return self._outline.spots[stamp].scope
+        if node not in self._unstamped:
+            group, scopes, unvisited = {node}, [], [node]
+            while unvisited:
+                each = unvisited.pop()
+                for other in {*each.all_input_nodes, *each.users} - group:
+                    if other.op in ("placeholder", "output"):
+                        continue
+                    if stamp_of(other) is None:
+                        group.add(other)
+                        unvisited.append(other)
+                    else:
+                        scopes.append(self._scope(other))
+            self._unstamped |= dict.fromkeys(group, common_scope(scopes))
+        return self._unstamped[node]
