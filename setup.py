@@ -1,4 +1,4 @@
-"""Builds the optional C kernel, and ships the start-up hook. The rest of the packaging is in pyproject.toml."""
+"""Builds the optional C kernel, and ships the hooks. The rest of the packaging is in pyproject.toml."""
 
 from glob import glob
 
@@ -15,6 +15,10 @@ class BuildWithHook(build_py):
         top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
         self.mkpath(top)
         self.copy_file("hooks/npu_probe.pth", f"{top}/npu_probe.pth")
+        if not self.editable_mode:
+            self.mkpath(f"{top}/npu_probe/hooks")
+            for script in glob("hooks/*.sh"):
+                self.copy_file(script, f"{top}/npu_probe/hooks")
 
 
 setup(

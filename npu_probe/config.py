@@ -112,8 +112,68 @@ def _folder(value: object) -> Path:
     return Path(os.path.expanduser(value)).absolute()  # absolute, because the run may change its directory
 
 
+def _file(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.path.isfile(os.path.expanduser(value)):
+        raise ValueError("Give the path of a file that exists.")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def _graph_runs(value: object) -> Numbers:
+    return numbers(value.replace("|", ",") if isinstance(value, str) else value)
+
+
+def _ge_names(value: object) -> tuple[str, ...]:
+    names = _items(value.replace(" ", ",") if isinstance(value, str) else value)
+    if not all(isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_/.]+", name) for name in names):
+        raise ValueError('Give whole names from the graph text, such as ["Add_1"]: letters, digits, _, / and . only.')
+    return tuple(names)
+
+
+def _name_parts(value: object) -> tuple[str, ...]:
+    parts = _items(value)
+    if not all(isinstance(part, str) and re.fullmatch(r"[\w.]+", part) for part in parts):
+        raise ValueError('Give parts of names, with no wildcards, such as ["addmm", "aten.relu"].')
+    return tuple(parts)
+
+
 def _option(parse: Callable[[object], Any], default: Any = dataclasses.MISSING) -> Any:
     return field(default=default, metadata={"parse": parse})
+
+
+_KIND_OF_OPTION = {
+    "dump_mode": "ge",
+    "dump_token": "ge",
+    "dump_layer": "ge",
+    "fusion_switch_file": "ge",
+    "op_list": "fx",
+    "stage": "aclgraph",
+}
+
+
+@dataclass(frozen=True)
+class TorchairDump:
+    """What torchair or npugraph_ex is to dump. docs/torchair.md explains each option."""
+
+    dump: str = _option(choice("ge", "fx", "aclgraph"))
+    dump_mode: str = _option(choice("all", "input", "output"), "all")
+    dump_token: Numbers = _option(_graph_runs, Numbers())
+    dump_layer: tuple[str, ...] = _option(_ge_names, ())
+    fusion_switch_file: Path | None = _option(_file, None)
+    op_list: tuple[str, ...] = _option(_name_parts, ())
+    stage: str = _option(choice("optimized", "original"), "optimized")
+
+    def __post_init__(self) -> None:
+        for name, kind in _KIND_OF_OPTION.items():
+            if kind != self.dump and getattr(self, name) != getattr(TorchairDump, name):
+                raise ConfigError(f"Option {name!r} works only with dump {kind!r}, not {self.dump!r}. Leave it out.")
+
+
+def make_torchair_dump(section: object, where: str = " in the section `torchair`") -> TorchairDump:
+    """A word stands for a section that holds only `dump`."""
+    parsed = _parse_options(section if isinstance(section, Mapping) else {"dump": section}, where, TorchairDump)
+    if "dump" not in parsed:
+        raise ConfigError(f"Option 'dump' is missing{where}. Give ge, fx or aclgraph.")
+    return TorchairDump(**parsed)
 
 
 @dataclass(frozen=True)
@@ -137,6 +197,7 @@ class Config:
     max_tensor_bytes: int = _option(_size, 2**30)
     overwrite: bool = _option(_switch, False)
     enabled: bool = _option(_switch, True)
+    torchair: TorchairDump | None = _option(make_torchair_dump, None)
 
     def __post_init__(self) -> None:
         if self.task == "structure" and (self.tensors or self.on_nonfinite != "record"):
@@ -146,11 +207,19 @@ class Config:
 
     def as_json(self) -> dict[str, Any]:
         """The options in a form that `make_config` accepts again."""
-        return {name: str(v) if isinstance(v, Path | Numbers) else v for name, v in vars(self).items()}
+        return {name: _plain(value) for name, value in vars(self).items()}
 
 
-def _parse_options(options: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(Config)}
+def _plain(value: object) -> object:
+    if isinstance(value, TorchairDump):
+        return {name: _plain(inner) for name, inner in vars(value).items()}
+    return str(value) if isinstance(value, Path | Numbers) else value
+
+
+def _parse_options(
+    options: Mapping[Any, Any], where: str, schema: type[Config | TorchairDump] = Config
+) -> dict[str, Any]:
+    parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(schema)}
     parsed = {}
     for name, value in options.items():
         if name not in parsers:
@@ -158,6 +227,8 @@ def _parse_options(options: Mapping[Any, Any], where: str) -> dict[str, Any]:
         if value is not None:
             try:
                 parsed[name] = parsers[name](value)
+            except ConfigError as error:  # from a section, which has named the option
+                raise ConfigError(f"Bad section{where}. {error}" if where else str(error)) from None
             except ValueError as error:
                 raise ConfigError(f"Option {name!r}{where} cannot be {value!r}. {error}") from None
     return parsed

@@ -114,7 +114,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, text, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*matched nothing")
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.*")), ids=lambda path: path.name)
 def test_ready_configurations_record_and_survive_the_header(tmp_path, path):
     run = npu_probe.load(write_dump(tmp_path, config=path))
     assert run.complete and list(run.records())

@@ -1,5 +1,7 @@
 """Waits for torch to be imported. It runs while Python starts, so it imports only the standard library."""
 
+import atexit
+import functools
 import importlib
 import importlib.util
 import os
@@ -7,10 +9,13 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from npu_probe.attach.job import JOB_VARIABLE, VARIABLE, Job
 from npu_probe.errors import ConfigError
+
+if TYPE_CHECKING:
+    from npu_probe.config import Config, TorchairDump
 
 _BAD_CONFIGURATION = 2
 
@@ -97,3 +102,18 @@ def _arm(job: Job) -> None:
     from npu_probe.attach.tripwire import Tripwire
 
     Tripwire(job, config.dump_path).install()
+    if config.torchair is not None and config.enabled:
+        _await_compilers(job, config, config.torchair)
+
+
+def _await_compilers(job: Job, config: "Config", wanted: "TorchairDump") -> None:
+    """They are not imported here, because that replaces signal handlers, and only one of them may be used."""
+    from npu_probe.attach.compiler_configs import MODULES, CompilerConfigs
+
+    configs = CompilerConfigs(config, wanted)
+    for name in MODULES:
+        if name in sys.modules:
+            configs.patch(name)
+        else:
+            sys.meta_path.insert(0, _AfterImport(name, functools.partial(configs.patch, name)))
+    atexit.register(lambda: job.first_pid == os.getpid() and configs.report_silence())

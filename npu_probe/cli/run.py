@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from npu_probe.ascend import atb as atb_probe
 from npu_probe.attach import bootstrap
 from npu_probe.attach.job import Job
 from npu_probe.cli.output import say
@@ -20,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 _HELP = {
     "dump_path": "Folder to write to.",
-    "level": "mix, L0 (modules), L1 (operators) or debug.",
+    "level": "mix, L0 (modules), L1 (operators), L2 (Ascend kernels) or debug.",
     "task": "statistics, tensor or structure.",
     "steps": "Steps to record, such as 0,4-6.",
     "ranks": "Ranks to record, such as 0,4-6.",
@@ -36,6 +37,7 @@ _HELP = {
     "max_tensor_bytes": "Larger values keep only their shape.",
     "overwrite": "Replace an earlier dump.",
     "enabled": "Start recording, or start paused.",
+    "torchair": "Have torchair dump: ge, fx or aclgraph.",
 }
 _REPEATABLE = ("steps", "ranks", "include", "exclude", "tensors", "phases")
 
@@ -55,9 +57,21 @@ def _flag_for_each_option(command: F) -> F:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--config", "-c", "file", metavar="FILE", help="JSON, TOML or YAML file of options. Flags beat it.")
 @_flag_for_each_option
+@click.option("--atb", is_flag=True, help="Preload the ATB probe. With no other option, record only that.")
+@click.option("--atb-config", metavar="FILE", help="The ATB probe's JSON file. Implies --atb.")
+@click.option("--atb-library", metavar="PATH", help="The ATB probe's library, or its folder. Implies --atb.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_obj
-def run(variable: str | None, /, file: str | None, command: tuple[str, ...], **flags: Any) -> None:
+def run(
+    variable: str | None,
+    /,
+    file: str | None,
+    command: tuple[str, ...],
+    atb: bool,
+    atb_config: str | None,
+    atb_library: str | None,
+    **flags: Any,
+) -> None:
     """Record COMMAND and its children, without editing them.
 
     \b
@@ -71,11 +85,19 @@ def run(variable: str | None, /, file: str | None, command: tuple[str, ...], **f
     if file and job.file is None:
         raise ConfigError(f"--config {file} is not a file. Give a JSON, TOML or YAML file, and a folder with -o.")
     config = job.config()
+    with_atb = atb or atb_config is not None or atb_library is not None
+    if not with_atb or file or variable or job.options.keys() - {"dump_path"}:
+        _record_python(job, config)
+    if with_atb:
+        os.environ.update(atb_probe.variables(config.dump_path, atb_config, atb_library))
+    _become(command)
+
+
+def _record_python(job: Job, config: Config) -> None:
     if not config.overwrite and "RANK" not in os.environ and holds_dump(config):  # another rank may be ahead
         raise DumpError(f"{config.dump_path} already holds a dump. Choose another folder, or add --overwrite.")
     job.export()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*bootstrap.__path__, os.environ.get("PYTHONPATH"))))
-    _become(command)
 
 
 def holds_dump(config: Config) -> bool:
