@@ -168,6 +168,12 @@ def test_without_a_folder_it_feeds_the_active_probe(record, eager):
     assert_healthy(dump, reference)
 
 
+def test_a_compiled_torch_module_is_recorded_once_by_the_active_probe(record):
+    model = nn.Sequential(nn.Linear(8, 4))
+    compiled = torch.compile(model, backend="npu_probe", options={"inner": "aot_eager"})
+    assert calls(record(model, lambda: compiled(batch()))) == [("", "Sequential", 0, 0), ("0", "Linear", 0, 0)]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -12,7 +12,7 @@ from npu_probe.recording.arguments import is_plain, to_json
 from npu_probe.recording.compiled import torch_internals as compiler
 from npu_probe.recording.compiled.callers import Callers
 from npu_probe.recording.context import Frame
-from npu_probe.recording.naming import class_name, join
+from npu_probe.recording.naming import class_name, innermost, join
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.stepping import Stepper
 from npu_probe.storage.format import GRAPH, CallLine
@@ -25,7 +25,7 @@ class Opened:
 
     def __init__(self, frame: Frame, module: nn.Module | None, op: str = "") -> None:
         self.frame = frame
-        self.module = weakref.ref(module) if module is not None else lambda: None
+        self.module = weakref.ref(innermost(module)) if module is not None else lambda: None
         self.op = op  # empty if the eager source records this call
         self.call: Call | None = None
         self.outer: Opened | None = None
