@@ -19,7 +19,7 @@ def wheel():
 
 def stand_in_for_native():
     native = types.ModuleType("torchair.core._torchair")
-    native.TorchNpuGraphBase = type("TorchNpuGraphBase", (), {})
+    native.TorchNpuGraphBase = type("TorchNpuGraphBase", (), {"__init__": lambda self, name: None})
     native.InitializeGraphEngine = engine_options.append
     native.FinalizeGraphEngine = lambda: None
     native.TorchDataType = types.SimpleNamespace(**{name: name for name in DTYPES.split()})
