@@ -8,19 +8,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from npu_probe import ascend as ascend
+    from npu_probe import compat as compat
     from npu_probe.analysis.comparison import compare
     from npu_probe.errors import ProbeError, ProbeWarning
     from npu_probe.recording.probe import Probe, capture, flush, save
     from npu_probe.report.assertion import assert_close
     from npu_probe.storage.reader import load
+    from npu_probe.trace.align import align_trace
 
 __version__ = "0.1.0"
-__all__ = ["Probe", "ProbeError", "ProbeWarning", "assert_close", "capture", "compare", "flush", "load", "save"]
+__all__ = [
+    "Probe",
+    "ProbeError",
+    "ProbeWarning",
+    "align_trace",
+    "assert_close",
+    "capture",
+    "compare",
+    "flush",
+    "load",
+    "save",
+]
 
 _HOMES = {
     "Probe": "recording.probe",
     "ProbeError": "errors",
     "ProbeWarning": "errors",
+    "align_trace": "trace.align",
     "assert_close": "report.assertion",
     "capture": "recording.probe",
     "compare": "analysis.comparison",
@@ -28,16 +43,19 @@ _HOMES = {
     "load": "storage.reader",
     "save": "recording.probe",
 }
+_PACKAGES = ("ascend", "compat")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"npu_probe.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'npu_probe' has no attribute {name!r}")
     return getattr(import_module(f"npu_probe.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_PACKAGES})
 
 
 if os.environ.get("NPU_PROBE"):

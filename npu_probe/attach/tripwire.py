@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import get_worker_info
 
+from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.attach.endings import SigtermGuard
 from npu_probe.attach.job import Job
 from npu_probe.errors import warn
@@ -49,6 +50,7 @@ class Tripwire:
 
         patch(nn.Module, "__call__", __call__)
         internals.declare_plain_module_call(__call__)
+        patch_when_used()  # here, because a graph may be dumped before any module is called
         SigtermGuard(self._finish).install()
         os.register_at_fork(after_in_child=self._wait_again)
         atexit.register(self._report_silence)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording import torch_internals as internals
@@ -80,6 +81,7 @@ class Probe:
         self._targets = Targets(recorder, modules)
         for source in (self._stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
+        self._undo.callback(patch_when_used())
         if self.config.level in ("mix", "L1"):
             recorder.mode = OperatorMode(recorder)
         recorder.thread().keeps_mode = True
