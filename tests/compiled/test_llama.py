@@ -36,10 +36,14 @@ def test_inductor_keeps_its_bits_and_agrees_with_eager(dtype, tmp_path, record):
     assert product.parent.arguments["out_features"] == 128
     eager = eager_run(dtype, record)
     assert any("between two taps" in note for note in assert_healthy(dump, eager).notes)
-    if dtype is torch.bfloat16:  # the harder case, and each compilation is slow
-        _, bad = compiled_run(dtype, tmp_path / "bad", inner=support.gelu_then_inductor)
-        assert_blames(bad, eager, MLP)
-        assert_blames(bad, dump, MLP)
+
+
+@torch.no_grad()  # a backward graph would double the time to compile
+def test_a_miscompile_inside_a_fused_region(tmp_path, record):
+    model, _ = llama(torch.bfloat16)
+    ids = torch.randint(256, (2, 32))
+    probed(model, tmp_path / "bad", fullgraph=True, inner=support.gelu_then_inductor)(ids)
+    assert_blames(flushed(tmp_path / "bad"), record(model, lambda: model(ids)), MLP)
 
 
 def test_backends_that_do_not_fuse(tmp_path, record):
