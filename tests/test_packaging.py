@@ -58,6 +58,7 @@ def test_the_demo_runs_from_a_wheel(source, tmp_path):
         names = archive.namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"npu_probe", "npu_probe.pth"}
     assert "npu_probe/py.typed" in names
+    assert {"npu_probe/hooks/load_atb_probe.sh", "npu_probe/hooks/unload_atb_probe.sh"} < set(names)
     install_and_run_demo(tmp_path, wheel)
 
 

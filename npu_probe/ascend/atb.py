@@ -31,7 +31,7 @@ _FIRST_ROUND = {
     "device": "",
     "filter_level": 1,
 }
-# A pattern for each value as JSON, and how to put that. The library replaces a bad value by its default.
+# A pattern for each value as JSON, and how to put that.
 _RULES = {
     "task": ('"(tensor|statistics|all)"', '"tensor", "statistics" or "all"'),
     "dump_enable": ("true|false", "true or false"),
@@ -47,12 +47,20 @@ _RULES = {
 def variables(output: Path, config: str | None, library: str | None) -> dict[str, str]:
     """Checks all three, and creates the output folder."""
     found = _find_library(library)
-    file = output / "atb_config.json" if config is None else _absolute(config)
+    output = Path(os.path.realpath(output))
+    if not re.fullmatch(r"[A-Za-z0-9_./-]+", str(output)):
+        raise ConfigError(
+            f"The ATB probe would write nothing in {str(output)!r}: it takes only ASCII letters, digits, _, ., - and / "
+            "in that path. Choose another output folder."
+        )
+    # The library ignores a configuration that is a link.
+    file = Path(os.path.realpath(output / "atb_config.json" if config is None else _absolute(config)))
     if config is not None or file.exists():
         _check_config(file)
     try:
         output.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError), open(file, "x", encoding="utf-8") as stream:
+            os.fchmod(stream.fileno(), 0o644)
             json.dump(_FIRST_ROUND, stream, indent=2)
     except OSError as error:
         raise DumpError(f"Cannot write in {output}: {error.strerror}. Choose another output folder.") from None
@@ -121,6 +129,10 @@ def _check_config(file: Path) -> None:
         settings = json.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read the ATB configuration {file}: {error}. Give a JSON file in UTF-8.") from None
+    if file.stat().st_mode & 0o022:
+        raise ConfigError(
+            f"The ATB probe ignores {file} while others may write to it. Run: chmod go-w {shlex.quote(str(file))}"
+        )
     if not isinstance(settings, dict):
         raise ConfigError(f"{file} holds a {type(settings).__name__}. It must map names to values.")
     for name, value in settings.items():
