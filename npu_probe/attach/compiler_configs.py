@@ -1,6 +1,7 @@
 """Applies the section `torchair` to each CompilerConfig that an unedited script creates."""
 
 import functools
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,10 @@ class CompilerConfigs:
             self._prepared = True
         torchair_dump.assign(instance, settings)
 
-    def report_silence(self) -> None:
-        """For the outermost process, which ends after those that it has started."""
+    def report_silence(self, outermost_pid: int | None) -> None:
+        """Only in the outermost process, which ends after those that it has started."""
+        if os.getpid() != outermost_pid:
+            return
         rank = torchair_dump.current_rank()
         if (rank is None or rank in self._ranks) and not any(path.is_file() for path in self._folder.rglob("*")):
             warn(

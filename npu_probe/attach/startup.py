@@ -74,4 +74,4 @@ def _await_compilers(job: Job, config: "Config", wanted: "TorchairDump") -> None
             configs.patch(name)
         else:
             sys.meta_path.insert(0, _AfterImport(name, functools.partial(configs.patch, name)))
-    atexit.register(lambda: job.first_pid == os.getpid() and configs.report_silence())
+    atexit.register(configs.report_silence, job.first_pid)
