@@ -1,6 +1,7 @@
 """`align_trace`."""
 
-import math
+import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from npu_probe.errors import warn
 from npu_probe.trace import files
 from npu_probe.trace.files import Event, TraceError
 from npu_probe.trace.layout import Layout
-from npu_probe.trace.tasks import GAP, TICKS, Task, is_time, read_streams
+from npu_probe.trace.tasks import GAP, LARGEST_TIME, TICKS, Task, read_streams
 
 PathLike = str | os.PathLike[str]
 
 _ARROW_CATEGORY = "event_record->wait"  # torch_npu's too, so its arrows are replaced like our own
 _NAMES_SHOWN = 5
+_TOLERANCE = 1e-6
+_RELATIVE_TOLERANCE = 1e-14
 _UNMATCHED = "Unmatched"
 
 
@@ -41,12 +44,25 @@ def align_trace(path: PathLike, output: PathLike | None = None, merge_gap: float
 
 
 def align_file(path: PathLike, output: PathLike | None, merge_gap: float) -> Alignment:
-    if not (isinstance(merge_gap, int | float) and is_time(float(merge_gap)) and merge_gap >= 0):
+    if not (isinstance(merge_gap, int | float) and 0 <= merge_gap < LARGEST_TIME):
         raise TraceError(f"`merge_gap` cannot be {merge_gap!r}. Give a finite number, 0 or more.")
     try:
-        return _align(Path(path), files.output_path(Path(path), output), float(merge_gap))
+        with _collector_paused():
+            return _align(Path(path), files.output_path(Path(path), output), float(merge_gap))
     except TraceError as error:
         raise TraceError(f"Cannot align {os.fspath(path)}. {error}") from error.__cause__
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Events form no reference cycles, so scanning millions of them again and again would be wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _align(path: Path, output: Path, merge_gap: float) -> Alignment:
@@ -61,7 +77,7 @@ def _align(path: Path, output: Path, merge_gap: float) -> Alignment:
                 task.event["dur"] = (task.end - task.start) / TICKS
     pairs = [(record, wait) for wait, record in layout.record_of.items() if record is not None]
     _validate(streams, pairs)
-    events += _arrows(pairs)
+    events += _arrows(streams, pairs)
     unmatched = [wait for wait, record in layout.record_of.items() if record is None]
     for wait in unmatched:
         args = wait.event.get("args")
@@ -84,37 +100,35 @@ def _names(tasks: list[Task]) -> str:
     return ", ".join(map(str, tasks[:_NAMES_SHOWN])) + more
 
 
-def _arrows(pairs: list[tuple[Task, Task]]) -> Iterator[Event]:
+def _arrows(streams: list[list[Task]], pairs: list[tuple[Task, Task]]) -> Iterator[Event]:
     """Viewers tie an arrow's end to the task around it, so both ends lie inside theirs. None points back in time."""
     for number, (record, wait) in enumerate(pairs, start=1):
-        tail = (record.start + record.end) // 2
-        head = (max(wait.start, tail) + wait.end) // 2
-        for phase, task, time in (("s", record, tail), ("f", wait, head)):
-            yield {
-                "name": "dependency",
-                "cat": _ARROW_CATEGORY,
-                "ph": phase,
-                "bp": "e",
-                "id": number,
-                "pid": task.event.get("pid"),
-                "tid": task.event.get("tid"),
-                "ts": time / TICKS,
-            }
+        time = (record.start + record.end) // 2
+        pid = record.event.get("pid")
+        tail = {"name": "dependency", "cat": _ARROW_CATEGORY, "ph": "s", "id": number, "pid": pid}
+        tail["tid"], tail["ts"] = record.event.get("tid"), time / TICKS
+        head = tail.copy()
+        head["ph"], head["tid"], head["ts"] = "f", wait.event.get("tid"), (max(wait.start, time) + wait.end) / 2 / TICKS
+        # Perfetto turns an arrow round if its target began first. Without "bp", the target is the task after the wait.
+        if wait.start >= record.start or wait is streams[wait.stream][-1]:
+            head["bp"] = "e"
+        yield tail
+        yield head
 
 
 def _validate(streams: list[list[Task]], pairs: list[tuple[Task, Task]]) -> None:
     """Checks the numbers that will be written, not the ones that they were made from."""
-
-    def require(task: Task, time: float, expected: float) -> None:
-        if not math.isclose(time, expected, rel_tol=1e-12, abs_tol=1e-6):
-            raise TraceError(f"{task} is misplaced: {time}, not {expected}. Please report this bug in npu_probe.")
-
+    gap = GAP / TICKS
+    latest = max((tasks[-1].end for tasks in streams), default=0) / TICKS
+    tolerance = _TOLERANCE + latest * _RELATIVE_TOLERANCE
     for tasks in streams:
         free = 0.0
         for task in tasks:
-            require(task, task.event["ts"], free + task.extra_gap / TICKS)
-            free = task.event["ts"] + task.event["dur"] + GAP / TICKS
+            start = task.event["ts"]
+            if abs(start - free - task.extra_gap / TICKS) > tolerance:
+                raise TraceError(f"{task} starts at {start}, not {free}. Please report this bug in npu_probe.")
+            free = start + task.event["dur"] + gap
     for record, wait in pairs:
-        record_end = record.event["ts"] + record.event["dur"]
-        if wait.event["ts"] < record_end and not math.isclose(wait.event["ts"], record_end, rel_tol=1e-12):
-            require(wait, wait.event["ts"] + wait.event["dur"], record_end)
+        lead = record.event["ts"] + record.event["dur"] - wait.event["ts"]
+        if lead > tolerance and abs(lead - wait.event["dur"]) > tolerance:
+            raise TraceError(f"{wait} does not end with {record}. Please report this bug in npu_probe.")

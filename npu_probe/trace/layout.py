@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from npu_probe.trace.files import TraceError
 from npu_probe.trace.signals import ReusedSignal, Signal, find_signals
-from npu_probe.trace.tasks import GAP, Role, Task
+from npu_probe.trace.tasks import GAP, RECORD, WAIT, Task
 
 _LONGEST_CYCLE_SHOWN = 20
 
@@ -37,13 +37,13 @@ class Layout:
             task = tasks[position]
             task.start = clock + task.extra_gap
             task.end = task.start + task.duration
-            if task.role is Role.RECORD or task.role is Role.WAIT:
+            if task.role == RECORD or task.role == WAIT:
                 self._position[stream] = position
                 signal = self._signals.get(task.handle)
                 if type(signal) is ReusedSignal and self._ready and self._ready[0] < (task.start, stream):
                     heapq.heappush(self._ready, (task.start, stream))  # its rounds go by time, so others come first
                     return
-                if task.role is Role.WAIT:
+                if task.role == WAIT:
                     if not self._pass(task, signal):
                         return
                 elif signal is not None:

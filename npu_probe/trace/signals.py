@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from npu_probe.trace.tasks import Handle, Role, Task
+from npu_probe.trace.tasks import RECORD, RESET, WAIT, Handle, Task
 
 # In software mode an event is a word in memory, and its two ends may be named either way.
 _OTHER_FAMILY = {"event": "memory", "memory": "event"}
@@ -23,23 +23,21 @@ class _Reader:
 class Signal:
     """One handle, for the usual case of a single record and no reset: every wait is for that record."""
 
-    __slots__ = ("_unissued", "is_guess", "issued", "records")
+    __slots__ = ("is_guess", "issued", "records")
 
     def __init__(self, records: list[Task]) -> None:
         self.records = records
         self.issued: list[Task] = []  # the records that have been laid out, in that order
         self.is_guess = False
-        self._unissued = dict.fromkeys(reversed(records))
 
     def issue(self, record: Task) -> None:
         self.issued.append(record)
-        del self._unissued[record]
 
     def next_record(self) -> Task:
-        return next(reversed(self._unissued))
+        return self.records[0]
 
     def is_exhausted(self) -> bool:
-        return not self._unissued
+        return len(self.issued) == len(self.records)
 
     def take(self, wait: Task) -> Task | None:
         """The wait's record, if that has been laid out."""
@@ -53,18 +51,19 @@ class Signal:
 class ReusedSignal(Signal):
     """A handle that is used in rounds: a stream's nth wait is for the nth record."""
 
-    __slots__ = ("_readers", "_repeats", "_sole_writer", "_taken")
+    __slots__ = ("_readers", "_repeats", "_sole_writer", "_taken", "_unissued")
 
     def __init__(self, records: list[Task], uses: list[Task]) -> None:
         super().__init__(records)
+        self._unissued = dict.fromkeys(reversed(records))
         self._readers: defaultdict[int, _Reader] = defaultdict(_Reader)
         for task in uses:
             reader = self._readers[task.stream]
-            if task.role is Role.WAIT:
+            if task.role == WAIT:
                 if reader.was_reset and reader.waits:
                     reader.after_reset.add(task)
                 reader.waits.append(task)
-            reader.was_reset = task.role is Role.RESET
+            reader.was_reset = task.role == RESET
         written = Counter(record.stream for record in records)
         self._sole_writer = records[0].stream if len(written) == 1 else None
         self._repeats: set[Task] = set()  # waits in the same round as the one before
@@ -79,6 +78,13 @@ class ReusedSignal(Signal):
         # With as many rounds as records, the streams share the records out among them.
         self._taken: set[Task] | None = set() if sum(rounds) == len(records) else None
         self.is_guess = len(records) > 1 and not complete
+
+    def issue(self, record: Task) -> None:
+        super().issue(record)
+        del self._unissued[record]
+
+    def next_record(self) -> Task:
+        return next(reversed(self._unissued))
 
     def take(self, wait: Task) -> Task | None:
         reader = self._readers[wait.stream]
@@ -105,16 +111,16 @@ def find_signals(streams: list[list[Task]]) -> dict[Handle | None, Signal]:
     uses: defaultdict[Handle, list[Task]] = defaultdict(list)
     controls = [(task, task.handle) for tasks in streams for task in tasks if task.handle is not None]
     for task, handle in controls:
-        if task.role is Role.RECORD:
+        if task.role == RECORD:
             records[handle].append(task)
     for task, handle in controls:
-        if task.role is not Role.RECORD:
+        if task.role != RECORD:
             if handle not in records:
-                handle = task.handle = handle._replace(family=_OTHER_FAMILY.get(handle.family, handle.family))
+                handle = task.handle = Handle(handle.pid, _OTHER_FAMILY.get(handle.family, handle.family), handle.id)
             uses[handle].append(task)
     signals: dict[Handle | None, Signal] = {}
     for handle, tasks in records.items():
         used = uses.get(handle, [])
-        is_simple = len(tasks) == 1 and not any(task.role is Role.RESET for task in used[:-1])
+        is_simple = len(tasks) == 1 and (len(used) < 2 or all(task.role == WAIT for task in used[:-1]))
         signals[handle] = Signal(tasks) if is_simple else ReusedSignal(tasks, used)
     return signals

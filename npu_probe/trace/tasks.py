@@ -1,12 +1,10 @@
 """Turns trace events into streams of tasks."""
 
-import functools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from enum import Enum
 from operator import attrgetter
-from typing import NamedTuple
+
+import msgspec
 
 from npu_probe.trace.files import Event, TraceError
 
@@ -15,25 +13,20 @@ GAP = TICKS // 5
 LARGEST_TIME = 1e18
 _RESET_DURATION = 0.2
 _MERGE_GAP = "Merge Gap"  # kept in `args`, so that aligning again leaves the seam as it is
+_TARGET = "Active Stream Id"
 _MOST_DIGITS = 5
 
 
-class Role(Enum):
-    WORK = "work"
-    RECORD = "record"
-    WAIT = "wait"
-    RESET = "reset"
-
-
+WORK, RECORD, WAIT, RESET = range(4)  # a task's role. Not an Enum, whose members are slow to look up
 _CONTROLS = {
-    "EVENT_RECORD": (Role.RECORD, "event"),
-    "EVENT_WAIT": (Role.WAIT, "event"),
-    "EXTERNAL_EVENT_WAIT": (Role.WAIT, "event"),
-    "EVENT_RESET": (Role.RESET, "event"),
-    "MEM_WRITE_VALUE": (Role.RECORD, "memory"),
-    "MEM_WAIT_VALUE": (Role.WAIT, "memory"),
-    "NOTIFY_RECORD": (Role.RECORD, "notify"),
-    "NOTIFY_WAIT": (Role.WAIT, "notify"),
+    "EVENT_RECORD": (RECORD, "event"),
+    "EVENT_WAIT": (WAIT, "event"),
+    "EXTERNAL_EVENT_WAIT": (WAIT, "event"),
+    "EVENT_RESET": (RESET, "event"),
+    "MEM_WRITE_VALUE": (RECORD, "memory"),
+    "MEM_WAIT_VALUE": (WAIT, "memory"),
+    "NOTIFY_RECORD": (RECORD, "notify"),
+    "NOTIFY_WAIT": (WAIT, "notify"),
 }
 _CONTROL_NAME = re.compile(f"({'|'.join(_CONTROLS)})(?:_(.*))?", re.DOTALL)
 _LOWER_CASE_WORD = re.compile("[a-z0-9]+")
@@ -41,20 +34,19 @@ _LOWER_CASE_WORD = re.compile("[a-z0-9]+")
 StreamKey = tuple[object, object]  # pid and tid
 
 
-class Handle(NamedTuple):
+class Handle(msgspec.Struct, frozen=True, gc=False):
     pid: object
     family: str
     id: str
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(msgspec.Struct, eq=False, gc=False):
     event: Event
     order: float
     duration: int
-    extra_gap: int
-    role: Role
-    handle: Handle | None
+    extra_gap: int = 0
+    role: int = WORK
+    handle: Handle | None = None
     stream: int = 0
     start: int = 0
     end: int = 0
@@ -63,66 +55,57 @@ class Task:
         return f"{self.event['name']} on {self.event.get('tid')}"
 
 
-def is_task(event: Event) -> bool:
-    return bool(event.get("ph", "X") == "X")
-
-
-def is_time(value: object) -> bool:
-    return (type(value) is float or type(value) is int) and -LARGEST_TIME < value < LARGEST_TIME
-
-
-def without_hashes(name: str) -> str:
+def _without_hashes(name: str) -> str:
     parts = name.split("_")
     kept = [p for p in parts if not (_LOWER_CASE_WORD.fullmatch(p) and sum(map(str.isdigit, p)) > _MOST_DIGITS)]
-    return "_".join(kept) or name
-
-
-def _understand(name: str) -> tuple[str, Role, str, str | None]:
-    """The name to show, the role, and the handle's family and id."""
-    if match := _CONTROL_NAME.fullmatch(name):
-        return name, *_CONTROLS[match[1]], match[2]
-    shorter = without_hashes(name)
-    return name if _CONTROL_NAME.fullmatch(shorter) else shorter, Role.WORK, "", None
+    shorter = "_".join(kept)
+    return shorter if shorter and not _CONTROL_NAME.fullmatch(shorter) else name
 
 
 def read_streams(events: list[Event], merge_gap: float) -> list[list[Task]]:
     """Also gives the events their final names and streams."""
     streams: defaultdict[StreamKey, list[Task]] = defaultdict(list)
-    understand = functools.lru_cache(maxsize=4096)(_understand)
+    activations: list[Task] = []
+    kernels: dict[str, str] = {}  # few names, met many times
     for index, event in enumerate(events):
-        if not is_task(event):
+        if event.setdefault("ph", "X") != "X":
             continue
-        name, pid, tid, args = event.get("name"), event.get("pid"), event.get("tid"), event.get("args")
-        order, duration = event.get("ts", 0), event.setdefault("dur", 0)
-        extra_gap = args.get(_MERGE_GAP, 0) if type(args) is dict else 0
-        if type(name) is not str or isinstance(pid, list | dict) or isinstance(tid, list | dict):
-            raise TraceError(f"Event {index} needs a `name`, and a `pid` and `tid` that are text or numbers.")
-        if not (is_time(order) and is_time(duration) and is_time(extra_gap)) or duration < 0 or extra_gap < 0:
-            raise TraceError(f"Event {index} ({name}) has ts {order!r} and dur {duration!r}. Both must be times.")
-        event["name"], role, family, handle_id = understand(name)
-        event["ph"] = "X"
-        if role is Role.RESET:
-            duration = event["dur"] = _RESET_DURATION
-        handle = Handle(pid, family, handle_id) if handle_id else None
-        streams[pid, tid].append(Task(event, order, round(duration * TICKS), round(extra_gap * TICKS), role, handle))
+        try:
+            name, pid, args = event["name"], event.get("pid"), event.get("args")
+            order, duration = event.get("ts", 0), event.setdefault("dur", 0)
+            if not (-LARGEST_TIME < order < LARGEST_TIME and 0 <= duration < LARGEST_TIME):
+                raise ValueError
+            task = Task(event, order, round(duration * TICKS))
+            if name in kernels:
+                event["name"] = kernels[name]
+            elif control := _CONTROL_NAME.fullmatch(name):
+                task.role, family = _CONTROLS[control[1]]
+                task.handle = Handle(pid, family, control[2]) if control[2] else None
+                if task.role == RESET:
+                    event["dur"], task.duration = _RESET_DURATION, round(_RESET_DURATION * TICKS)
+            else:
+                event["name"] = kernels[name] = _without_hashes(name)
+            if type(args) is dict:
+                if _MERGE_GAP in args:
+                    task.extra_gap = round(abs(args[_MERGE_GAP]) * TICKS)
+                if _TARGET in args and "STREAM_ACTIVE" in (event["name"], args.get("Task Type")):
+                    activations.append(task)
+            streams[pid, event.get("tid")].append(task)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise TraceError(
+                f"Event {index} is not a task: {str(event)[:200]}. A task has a `name`, plain values as `pid` and "
+                "`tid`, a finite `ts`, and a `dur` of 0 or more."
+            ) from None
     for tasks in streams.values():
         tasks.sort(key=attrgetter("order"))
-    merged = _merge(streams, merge_gap)
+    merged = _merge(streams, activations, merge_gap)
     for number, tasks in enumerate(merged):
         for task in tasks:
             task.stream = number
     return merged
 
 
-def _activated(task: Task) -> object:
-    args = task.event.get("args")
-    if type(args) is dict and "Active Stream Id" in args:
-        is_activation = "STREAM_ACTIVE" in (task.event["name"], args.get("Task Type"))
-        return args["Active Stream Id"] if is_activation and type(args["Active Stream Id"]) in (int, str) else None
-    return None
-
-
-def _merge(streams: dict[StreamKey, list[Task]], merge_gap: float) -> list[list[Task]]:
+def _merge(streams: dict[StreamKey, list[Task]], activations: list[Task], merge_gap: float) -> list[list[Task]]:
     """Appends each stream to the one that activates it."""
     continuations: defaultdict[StreamKey, list[StreamKey]] = defaultdict(list)
     ancestor: dict[StreamKey, StreamKey] = {}
@@ -132,15 +115,12 @@ def _merge(streams: dict[StreamKey, list[Task]], merge_gap: float) -> list[list[
             ancestor[key] = key = ancestor.get(ancestor[key], ancestor[key])  # halves the path
         return key
 
-    for key, tasks in streams.items():
-        for target in map(_activated, tasks):
-            if target is None:
-                continue
-            named = (each for each in ((key[0], f"stream{target}"), (key[0], target)) if each in streams)
-            continuation = next(named, None)
-            if continuation is not None and continuation not in ancestor and continuation != root_of(key):
-                ancestor[continuation] = key
-                continuations[key].append(continuation)
+    for task in activations:
+        key, target = (task.event.get("pid"), task.event.get("tid")), task.event["args"][_TARGET]
+        continuation = key[0], target if type(key[1]) is type(target) is int else f"stream{target}"
+        if continuation in streams and continuation not in ancestor and continuation != root_of(key):
+            ancestor[continuation] = key
+            continuations[key].append(continuation)
 
     merged = []
     for root in dict.fromkeys(map(root_of, streams)):
