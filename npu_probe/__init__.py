@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from npu_probe import compat as compat
     from npu_probe.analysis.comparison import compare
     from npu_probe.errors import ProbeError, ProbeWarning
+    from npu_probe.interop.loading import load
     from npu_probe.recording.probe import Probe, capture, flush, save
     from npu_probe.report.assertion import assert_close
-    from npu_probe.storage.reader import load
     from npu_probe.trace.align import align_trace
 
 __version__ = "0.1.0"
@@ -40,7 +40,7 @@ _HOMES = {
     "capture": "recording.probe",
     "compare": "analysis.comparison",
     "flush": "recording.probe",
-    "load": "storage.reader",
+    "load": "interop.loading",
     "save": "recording.probe",
 }
 _PACKAGES = ("ascend", "compat")

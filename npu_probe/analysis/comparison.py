@@ -10,7 +10,8 @@ from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
 from npu_probe.analysis.workers import Ranks, WorkerError, Workers, worker_count
 from npu_probe.errors import ConfigError, DumpError
-from npu_probe.storage.reader import Run, load
+from npu_probe.interop.loading import load
+from npu_probe.storage.reader import Run
 
 Dump = str | os.PathLike[str] | Run
 Progress = Callable[[int, int], object]

@@ -15,7 +15,8 @@ import msgspec
 
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.step_comparison import StepResult, compare_step
-from npu_probe.storage.reader import Run, load
+from npu_probe.interop.loading import load
+from npu_probe.storage.reader import Run
 
 WORTHWHILE_BYTES = 16 * 2**20  # of records for each worker: about a second of work, twice what its start costs
 _MOST_WORKERS = 8  # each holds a step of both runs

@@ -1,14 +1,11 @@
 """`npu-probe show`."""
 
-from fnmatch import fnmatchcase
-
 import click
 
 from npu_probe.cli.output import say
 from npu_probe.errors import DumpError
+from npu_probe.interop.loading import load
 from npu_probe.report.listing import overview, record_details, record_line
-from npu_probe.storage.reader import load
-from npu_probe.storage.records import Record
 
 
 @click.command()
@@ -33,7 +30,7 @@ def show(dump: str, step: int | None, rank: int | None, pattern: str | None, det
         return
     step = steps[0] if step is None else step
     known = run.warnings
-    records = [record for record in run.records(step, rank) if pattern is None or _matches(record, pattern)]
+    records = [record for record in run.records(step, rank) if pattern is None or record.matches(pattern)]
     for warning in run.warnings:
         if warning not in known:
             say(f"  warning   {warning}")
@@ -42,7 +39,3 @@ def show(dump: str, step: int | None, rank: int | None, pattern: str | None, det
         say("\n".join(record_details(record)) if details else record_line(record))
     if 0 < limit < len(records):
         say(f"... and {len(records) - limit:,} more. Narrow them with --match, or pass --limit 0.")
-
-
-def _matches(record: Record, pattern: str) -> bool:
-    return any(text == pattern or fnmatchcase(text, pattern) for text in (record.name, record.module, record.op))

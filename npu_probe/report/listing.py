@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from npu_probe.config import Numbers
+from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
 
@@ -10,8 +11,11 @@ from npu_probe.storage.records import Record, Value
 def overview(run: Run) -> Iterator[str]:
     header = run.header()
     yield f"{run.path}: {'complete' if run.complete else 'INCOMPLETE'}"
-    yield f"  recorded  level {header.config.get('level')}, task {header.config.get('task')}, {header.started}"
-    yield f"  on        {header.device}, torch {header.versions.get('torch')}"
+    if header.format == FORMAT_NAME:
+        yield f"  recorded  level {header.config.get('level')}, task {header.config.get('task')}, {header.started}"
+        yield f"  on        {header.device}, torch {header.versions.get('torch')}"
+    else:
+        yield f"  format    {header.format}"
     yield f"  ranks     {_ranges(run.ranks)}"
     yield f"  steps     {_ranges(run.steps)}"
     for warning in run.warnings:

@@ -1,8 +1,9 @@
 """Opens a dump."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Protocol
 
 from npu_probe.config import numbers
 from npu_probe.errors import DumpError
@@ -12,10 +13,24 @@ from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.records import Record
 
 
+class Process(Protocol):
+    """What one process has left, in any format. Reading a step may add warnings, and find it incomplete."""
+
+    header: Header
+    complete: bool
+    warnings: list[str]
+
+    @property
+    def starts(self) -> Collection[int]:
+        """The numbers of its steps."""
+
+    def read_step(self, step: int, rank: int) -> list[Record]: ...
+
+
 class Run:
     """A recorded run. Steps are read when they are asked for, one at a time."""
 
-    def __init__(self, path: Path, processes: dict[int, ProcessDump], absent_ranks: list[int]) -> None:
+    def __init__(self, path: Path, processes: Mapping[int, Process], absent_ranks: list[int]) -> None:
         self.path = path
         self._processes = processes
         self._absent_ranks = absent_ranks
@@ -59,10 +74,8 @@ class Run:
         return f"<Run {self.path} ranks={self.ranks} steps={len(self.steps)} complete={self.complete}>"
 
 
-def load(path: str | os.PathLike[str] | Run) -> Run:
-    """Open the folder that was given as `dump_path`, or the folder of one rank inside it."""
-    if isinstance(path, Run):
-        return path
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a dump in our own format. `npu_probe.load` opens the others too."""
     dump = Path(os.path.expanduser(path))
     if not dump.is_dir():
         problem = "is a file, and a dump is a folder" if dump.exists() else "does not exist"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from npu_probe.storage.format import CallLine, Collective, Shard, SourceLine, ValueLine, decode_argument
-from npu_probe.storage.tensors import TensorStore, rebuild_view, to_torch
+from npu_probe.storage.tensors import TensorSource, rebuild_view, to_torch
 from npu_probe.summary.model import Summary
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Content:
 
     __slots__ = ("_producer", "base", "borrowed", "line", "producer_name", "replaces", "store", "summary")
 
-    def __init__(self, line: ValueLine, store: TensorStore) -> None:
+    def __init__(self, line: ValueLine, store: TensorSource) -> None:
         self.line = line
         self.store = store
         self.summary = line.summary or _NOT_MEASURED
@@ -184,6 +185,10 @@ class Record:
     @property
     def recomputed(self) -> bool:
         return "recomputed" in self.line.flags
+
+    def matches(self, pattern: str) -> bool:
+        """Whether its name, module or operator is this text, or matches it as a glob."""
+        return any(text == pattern or fnmatchcase(text, pattern) for text in (self.name, self.module, self.op))
 
     def __repr__(self) -> str:
         return f"<Record {self.name} step={self.step} rank={self.rank}>"

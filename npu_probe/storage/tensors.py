@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     import torch
 
 Bytes = npt.NDArray[np.uint8]
+
+
+class TensorSource(Protocol):
+    def read(self, number: int, key: str) -> Bytes:
+        """The row-major bytes that a value's `tensor` points at."""
 
 
 class TensorStore:

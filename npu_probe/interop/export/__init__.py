@@ -1,0 +1,1 @@
+"""Writes a dump's values in the formats of other tools."""

@@ -1,0 +1,47 @@
+"""Chooses the records of an export, and hands them to its target."""
+
+import os
+import pkgutil
+from collections.abc import Container, Iterator
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+
+from npu_probe.errors import DumpError
+from npu_probe.interop.export import targets
+from npu_probe.interop.export.output import Output
+from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Record
+
+TARGETS = sorted(each.name for each in pkgutil.iter_modules(targets.__path__))
+
+
+def export_run(
+    run: Run, target: str, folder: Path, steps: Container[int], ranks: Container[int], pattern: str | None
+) -> Output:
+    if folder.resolve().is_relative_to(run.path.resolve()):
+        raise DumpError(f"{folder} lies inside the dump, and would be read as part of it. Choose a folder outside.")
+    output = Output(folder)
+    chosen = _chosen(run, steps, ranks, pattern)
+    first = next(chosen, None)
+    if first is None:
+        raise DumpError(f"No record of {run.path} passes the filters. `npu-probe show` lists what it holds.")
+    import_module(f"{targets.__name__}.{target}").write(chain([first], chosen), output)
+    if not output.files:
+        remedy = "Record with task='tensor' or `tensors`, or export their statistics with --to csv."
+        raise DumpError(next(iter(output.problems), f"The chosen records have no saved tensors. {remedy}"))
+    if output.unsaved:
+        output.notes[f"{output.unsaved:,} values are left out, because the dump has no tensor for them."] = None
+    dump = os.fsencode(run.path).decode(errors="replace")
+    warnings = [warning.encode(errors="replace").decode() for warning in run.warnings]
+    output.write_manifest(dump=dump, to=target, complete=run.complete and not output.problems, warnings=warnings)
+    return output
+
+
+def _chosen(run: Run, steps: Container[int], ranks: Container[int], pattern: str | None) -> Iterator[list[Record]]:
+    for rank in run.ranks:
+        for step in run.steps_of(rank):
+            if rank in ranks and step in steps:
+                records = [each for each in run.records(step, rank) if pattern is None or each.matches(pattern)]
+                if records:
+                    yield records

@@ -1,0 +1,96 @@
+"""The folder that an export fills, and its manifest."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from npu_probe.errors import DumpError
+from npu_probe.storage.records import Content, Record, Value
+from npu_probe.storage.tensors import Bytes
+
+MANIFEST = "manifest.json"
+Steps = Iterable[list[Record]]  # the chosen records of one step of one rank at a time; never an empty list
+
+
+class Use(NamedTuple):
+    record: Record
+    side: str  # "input" or "output"
+    value: Value
+
+
+class Tensor(NamedTuple):
+    name: str  # safe as a file's name, and unique in its step
+    data: Bytes
+    uses: list[Use]
+
+    @property
+    def value(self) -> Value:
+        return self.uses[0].value
+
+
+def uses_in(records: list[Record]) -> Iterator[Use]:
+    for record in records:
+        yield from (Use(record, "input", value) for value in record.inputs)
+        yield from (Use(record, "output", value) for value in record.outputs)
+
+
+def safe_name(text: str) -> str:
+    """One harmless part of a path. Different texts can give the same, so callers add a number."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[-80:].strip(".") or "_"
+
+
+def step_folder(record: Record) -> str:
+    return f"rank{record.rank}/step{record.step}"
+
+
+class Output:
+    def __init__(self, folder: Path) -> None:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise DumpError(f"{folder} exists and is not an empty folder. Nothing is overwritten: choose another.")
+        self.folder = folder
+        self.files = 0
+        self.unsaved = 0  # values of which the dump has no tensor
+        self.notes: dict[str, None] = {}
+        self.problems: dict[str, None] = {}
+        self._entries: list[dict[str, Any]] = []
+
+    def create(self, name: str) -> IO[bytes]:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.files += 1
+        return path.open("xb")
+
+    def tensors(self, records: list[Record]) -> Iterator[Tensor]:
+        """Each saved value once, however many records use it."""
+        uses: dict[Content, list[Use]] = {}
+        for use in uses_in(records):
+            uses.setdefault(use.value.content, []).append(use)
+        for number, (content, found) in enumerate(uses.items()):
+            try:
+                data = content.raw()
+            except DumpError as error:
+                self.problems[str(error)] = None
+                continue
+            if data is None:
+                self.unsaved += 1
+            else:
+                first = found[0]
+                yield Tensor(f"{number:05d}_{safe_name(f'{first.record.name}.{first.value.path}')}", data, found)
+
+    def list_tensor(self, tensor: Tensor, file: str, stored_as: str, **more: str) -> None:
+        dtype = tensor.value.dtype
+        if stored_as != dtype:
+            how = "its raw bytes, flat" if stored_as == "uint8" else f"{stored_as}, with the same values"
+            self.notes[f"This format has no {dtype}, so it is written as {how}."] = None
+        for record, side, value in tensor.uses:
+            place = {"rank": record.rank, "step": record.step, "record": record.name, "side": side, "path": value.path}
+            kind = {"dtype": dtype, "stored_as": stored_as, "shape": value.shape}
+            self._entries.append({"file": file, **more, **place, "module": record.module, "op": record.op, **kind})
+
+    def write_manifest(self, **about: Any) -> None:
+        manifest = {**about, "notes": [*self.notes], "problems": [*self.problems], "values": self._entries}
+        with self.create(MANIFEST) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
