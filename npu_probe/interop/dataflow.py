@@ -21,6 +21,8 @@ from npu_probe.summary.model import Summary
 _MOVES_DATA = re.compile(
     r"aten\.(_to_copy|clone|detach|alias|view|_unsafe_view|reshape|expand|t|transpose|permute|squeeze|unsqueeze)\."
 )
+_ALLOCATES = re.compile(r"(aten\.)?(new_)?empty(_like|_strided|_permuted)?(\.|$)")
+_DRAWS = re.compile(r"dropout(?!_backward)|bernoulli|multinomial|\b(rand|uniform|normal\b)", re.IGNORECASE)
 _CONTRACTS = re.compile(r"(\b|add|b)mm\b|matmul|conv(?!ert)|linear", re.IGNORECASE)
 
 
@@ -34,6 +36,9 @@ def build_step(calls: Iterable[Call], step: int, rank: int, remarks: Remarks) ->
             values.take(outer)
         line = CallLine[int](id, call.kind, "forward", call.module, call.op, arguments=call.arguments, name=call.name)
         line.inputs, line.outputs = values.take(call), values.make(call, id)
+        line.flags = ("random",) if _DRAWS.search(call.op) else ()
+        for _, made, _, _ in line.outputs if _ALLOCATES.match(call.op) else ():
+            values.lines[made].status, values.lines[made].summary = fmt.UNINITIALISED, None
         line.parent = None if call.parent is None else ids[call.parent]
         source = values.lines[line.inputs[0][1]].producer if line.inputs else None
         if source is not None and _MOVES_DATA.match(call.op):
@@ -44,7 +49,7 @@ def build_step(calls: Iterable[Call], step: int, rank: int, remarks: Remarks) ->
         lines.append(line)
     if dtype := _computing_dtype(lines, values):
         for line in lines:
-            line.flags = (f"autocast:{dtype}",)
+            line.flags += (f"autocast:{dtype}",)
     return build_records([*values.lines, *lines], step, rank, cast(TensorStore, values))
 
 

@@ -108,7 +108,7 @@ def read_operator(path: Path, remarks: Remarks) -> Operator:
 
 def _tensor(path: Path, offset: int, size: int, header: _Message, original: layouts.Shape, remarks: Remarks) -> Stored:
     code, layout, shape = header.number(_DTYPE), header.number(_LAYOUT), header.shape(_SHAPE)
-    if not size and math.prod(shape):
+    if not size and 0 not in shape:
         return Stored(_DTYPES.get(code, ""), original or shape, reason="the dump holds no data for it")
     if code not in _DTYPES:
         remarks.note(f"Tensors of GE's data type {code} are not read, so they are not compared.")

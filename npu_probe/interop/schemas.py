@@ -1,7 +1,7 @@
 """What torch knows about the operators that a foreign dump names."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.operator_schemas import get_signature_for_torch_op
@@ -16,7 +16,8 @@ class Parameter(NamedTuple):
 def parameters(target: str) -> tuple[Parameter, ...]:
     """Of an operator such as `aten.add.Tensor`. Empty if this process does not have it."""
     try:
-        signatures = get_signature_for_torch_op(functools.reduce(getattr, target.split("."), torch.ops))  # type: ignore[arg-type]
+        op: Any = functools.reduce(getattr, target.split("."), torch.ops)
+        signatures = get_signature_for_torch_op(op)
     except (AttributeError, RuntimeError, NameError, TypeError, ValueError):
         return ()
     found = signatures[0].parameters.values() if signatures else ()

@@ -2,11 +2,12 @@
 
 import os
 import pkgutil
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
 
+from npu_probe.config import Numbers
 from npu_probe.errors import DumpError
 from npu_probe.interop.export import targets
 from npu_probe.interop.export.output import Output
@@ -16,9 +17,7 @@ from npu_probe.storage.records import Record
 TARGETS = sorted(each.name for each in pkgutil.iter_modules(targets.__path__))
 
 
-def export_run(
-    run: Run, target: str, folder: Path, steps: Container[int], ranks: Container[int], pattern: str | None
-) -> Output:
+def export_run(run: Run, target: str, folder: Path, steps: Numbers, ranks: Numbers, pattern: str | None) -> Output:
     if folder.resolve().is_relative_to(run.path.resolve()):
         raise DumpError(f"{folder} lies inside the dump, and would be read as part of it. Choose a folder outside.")
     output = Output(folder)
@@ -38,7 +37,7 @@ def export_run(
     return output
 
 
-def _chosen(run: Run, steps: Container[int], ranks: Container[int], pattern: str | None) -> Iterator[list[Record]]:
+def _chosen(run: Run, steps: Numbers, ranks: Numbers, pattern: str | None) -> Iterator[list[Record]]:
     for rank in run.ranks:
         for step in run.steps_of(rank):
             if rank in ranks and step in steps:

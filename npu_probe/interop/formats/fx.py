@@ -40,7 +40,7 @@ class _File(NamedTuple):
     node: str
     target: str
     side: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     path: Path
 
 
@@ -79,10 +79,10 @@ def _describe(files: list[_File], remarks: Remarks) -> Iterator[Call]:
 
 
 def _add(call: Call, file: _File, made: set[bytes], remarks: Remarks) -> None:
-    position, known = file.index[0], parameters(file.target)
+    position, known = file.place[0], parameters(file.target)
     name, takes_tensors = known[position] if position < len(known) else (f"args.{position}", True)
     is_result = file.side == "OUTPUT"
-    path = ".".join(map(str, ("output", *file.index) if is_result else (name, *file.index[1:])))
+    path = ".".join(map(str, ("output", *file.place) if is_result else (name, *file.place[1:])))
     ports = call.outputs if is_result else call.inputs
     try:
         header = _read_header(file.path)
