@@ -34,6 +34,7 @@ class GradientEdges(NamedTuple):
     first_node: int
     inner: dict[tuple[Any, int], str]  # by node and output number
     leaves: dict[int, str]  # by the tensor's id
+    paths: list[str]  # of the inputs, in their order
     module: "weakref.ref[nn.Module]"
 
 
@@ -100,7 +101,9 @@ class Gradients:
                     leaves.setdefault(id(tensor), path)
                 else:
                     inner.setdefault((tensor.grad_fn, tensor.output_nr), path)
-        return GradientEdges(internals.next_node_number(), inner, leaves, weakref.ref(module))
+        return GradientEdges(
+            internals.next_node_number(), inner, leaves, [path for path, _ in inputs], weakref.ref(module)
+        )
 
     def follow(self, frame: Frame, op: str, choice: Choice, edges: GradientEdges, outputs: Tensors) -> None:
         call = BackwardCall(frame, op, choice, edges.module)
@@ -145,7 +148,9 @@ class Gradients:
                     unvisited.append(target)
             if feeds:
                 call.handles.append(node.register_hook(functools.partial(self._on_hook, self._return, call, feeds)))
-        call.parts = {path: counts[path] for path in (*edges.inner.values(), *leaves.values()) if path in counts}
+        call.parts = {
+            path: counts[path] for path in (*edges.paths, *edges.inner.values(), *leaves.values()) if path in counts
+        }
 
     @internals.hide_from_dynamo(callees_too=True)
     def _on_hook(self, action: Any, call: BackwardCall, which: Any, grads: Grads, *_: Grads) -> None:

@@ -61,8 +61,11 @@ class Names:
         self._root_counts: Counter[str] = Counter()
         self._has_root = False
         for model in models or ():
-            if id(innermost(model)) not in self._by_id:
-                self._add_root(innermost(model))
+            self.add_root(model)
+
+    def add_root(self, model: nn.Module) -> None:
+        if id(innermost(model)) not in self._by_id:
+            self._add_root(innermost(model))
 
     def find(self, module: nn.Module, caller: nn.Module | None) -> Named | None:
         """None for a wrapper, whose inner module gets the record, and for a module that is not of the model."""

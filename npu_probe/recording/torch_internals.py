@@ -133,7 +133,7 @@ def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
 dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
 
 
-@hide_from_dynamo(callees_too=True)
+@hide_from_dynamo(callees_too=False)  # with its callees hidden, it would find Dynamo switched off
 def is_traced_or_compiled() -> bool:
     """Inside a region that Dynamo watches, or under `torch.jit.trace`, where sizes are tensors."""
     return dynamo_callback() is not None or _C._is_tracing()

@@ -56,16 +56,16 @@ def test_unobserved_hides_from_modes_and_autocast():
 def test_dynamo_skips_a_hidden_frame_and_shows_that_it_is_on():
     seen = []
 
-    @internals.hide_from_dynamo(callees_too=True)
+    @internals.hide_from_dynamo(callees_too=False)
     def hidden():
-        seen.append((torch.compiler.is_compiling(), internals.dynamo_callback() is not None))
+        seen.append((torch.compiler.is_compiling(), internals.is_traced_or_compiled()))
 
-    @torch.compiler.disable(recursive=False)
-    def caller():
+    previous = torch._C._dynamo.eval_frame.set_eval_frame(False)  # Dynamo on, for code that is compiled already
+    try:
         hidden()
-
-    torch.compile(lambda: caller(), backend="eager")()
-    assert [compiling for compiling, _ in seen] == [False]
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(previous)
+    assert seen == [(False, True)]
     assert internals.dynamo_callback() is None
 
 
