@@ -70,6 +70,17 @@ def world_size_in(folder: Path, matches: Iterable[re.Match[str]]) -> int:
     return max((int(size) for match in matches for size, _ in RANK_FOLDER.findall(match.string, start)), default=0)
 
 
+def renumbering(graphs: Iterable[str]) -> dict[str, str]:
+    """A process numbers all its graphs in one series, so its second dump does not start at `graph_1`."""
+    numbers = {graph: int(graph[6:]) for graph in graphs if re.fullmatch(r"graph_\d+", graph)}
+    shift = min(numbers.values(), default=1) - 1
+    return {graph: f"graph_{numbers[graph] - shift}" for graph in sorted(numbers, key=numbers.__getitem__) if shift}
+
+
+def renumbering_notes(names: Mapping[str, str]) -> list[str]:
+    return [f"Graphs are counted from 1, so {old} is called {new}." for old, new in names.items()][:1]
+
+
 def claim(places: dict[Any, str], key: object, place: str) -> None:
     """Vendors write a second run into the folder of the first."""
     if places.setdefault(key, place) != place:

@@ -20,7 +20,6 @@ from tests.ascend import real_torchair
 from npu_probe.ascend import set_fx_dump_config
 
 torchair = real_torchair.load()
-from torchair import npu_fx_compiler
 
 
 class Model(nn.Module):
@@ -39,7 +38,6 @@ class Model(nn.Module):
 
 def dump(name, bug=None, dtype=torch.float32, train=False, autocast=False, text=False):
     torch._dynamo.reset()
-    npu_fx_compiler._GLOBAL_GRAPH_ID = 0  # as in a process of its own
     torch.manual_seed(0)
     model, config = Model(bug).to(dtype), torchair.CompilerConfig()
     if text:
@@ -103,6 +101,7 @@ def test_bfloat16_stored_as_float32_is_not_blamed(dumps, target, reference):
 def ge_dump(dumps, folder, error=1.0, with_inputs=True, fused=False):
     """What the device would write for the graph in the real text, in blocked layouts and with other rounding."""
     shutil.copytree(dumps / "text", folder)
+    graph = next(folder.rglob("dynamo_original_*")).read_text().split('"')[1]
     for step in (0, 1):
         fx = {r.name.split(":")[0][8:]: r for r in npu_probe.load(dumps / "good").records(step)}
         (b1, x, w1), (b2, _, w2) = ([value.tensor() for value in fx[node].inputs] for node in ("addmm", "addmm_1"))
@@ -123,7 +122,7 @@ def ge_dump(dumps, folder, error=1.0, with_inputs=True, fused=False):
             ("MatMulV2", "MatMulV2_1Mul_2Add_1", [joined, w2, b2], [joined @ w2 + b2]),
         ]
         for time, (kind, name, inputs, outputs) in enumerate(ops):
-            place = folder / f"worldsize1_global_rank0/20250101120000/3/graph_1_0/1/{step}"
+            place = folder / f"worldsize1_global_rank0/20250101120000/3/{graph}_0/1/{step}"
             write_ge(place, kind, name, time, inputs if with_inputs else [], outputs, FRACTAL_NZ)
     return folder
 

@@ -18,7 +18,8 @@ PATTERN = re.compile(r"/worldsize\d+_global_rank\d+/(?P<node>\w+?)(?:_device_\d+
 _LIMITS = (
     "An aclgraph dump holds each node's result, but not its inputs, arguments, module or source line. So a result is "
     "judged against the largest error before it, and a small fault after a large rounding error can be missed.",
-    "The order of calls is that of the files' modification times: copy the dump with `cp -p` or `rsync -t`.",
+    "The order of calls is that of the files' modification times, so neighbours can be swapped. "
+    "Copy the dump with `cp -p` or `rsync -t`.",
     BY_NAME,
 )
 _GRAPH_INPUT = re.compile(r"arg\d+_\d+|(primals|tangents)_\d+")
@@ -35,8 +36,9 @@ def open_dump(folder: Path, matches: list[re.Match[str]]) -> Run:
 
 
 def _describe(files: dict[str, Path], remarks: Remarks) -> Iterator[Call]:
-    def order(node: str) -> tuple[bool, int]:
-        return not _GRAPH_INPUT.fullmatch(node), os.lstat(files[node]).st_mtime_ns
+    def order(node: str) -> tuple[bool, int, int]:
+        status = os.lstat(files[node])  # within one tick of the clock, inodes mostly rise
+        return not _GRAPH_INPUT.fullmatch(node), status.st_mtime_ns, status.st_ino
 
     for node in sorted(files, key=order):
         try:

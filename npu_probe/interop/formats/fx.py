@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from npu_probe.errors import DumpError
 from npu_probe.interop.calls import Call, Remarks, Stored, broken, lost, read_elements
-from npu_probe.interop.foreign import BY_NAME, claim, make_run, rank_of, world_size_in
+from npu_probe.interop.foreign import BY_NAME, claim, make_run, rank_of, renumbering, renumbering_notes, world_size_in
 from npu_probe.interop.schemas import parameters
 from npu_probe.storage.format import encode_float
 from npu_probe.storage.reader import Run
@@ -48,9 +48,10 @@ def open_dump(folder: Path, matches: list[re.Match[str]]) -> Run:
     files: dict[int, dict[int, list[_File]]] = defaultdict(lambda: defaultdict(list))
     graphs: dict[tuple[int, int], list[str]] = defaultdict(list)
     places: dict[Any, str] = {}
+    renamed = renumbering(match["outer"] for match in matches)
     for match in sorted(matches, key=lambda match: match["time"]):
         rank, outer, inner = rank_of(match.string), match["outer"], match["inner"]
-        graph, step = (outer, int(inner)) if inner.isdecimal() else ("graph_1", 0)
+        graph, step = (renamed.get(outer, outer), int(inner)) if inner.isdecimal() else ("graph_1", 0)
         if outer.isdecimal() and inner.startswith("gm_"):  # torch_npu 2.6: data_dump/<call from 1>/gm_<time>_dump
             graph, step = inner, max(0, int(outer) - 1)
         if graph.startswith("gm_"):  # named by the time, which no other run shares
@@ -61,7 +62,8 @@ def open_dump(folder: Path, matches: list[re.Match[str]]) -> Run:
         claim(places, (rank, step, graph, match["node"], match["side"], index), match.string)
         file = _File(match["time"], graph, match["node"], match["target"], match["side"], index, Path(match.string))
         files[rank][step].append(file)
-    return make_run(folder, TITLE, files, _describe, _LIMITS, world_size_in(folder, matches))
+    limits = [*_LIMITS, *renumbering_notes(renamed)]
+    return make_run(folder, TITLE, files, _describe, limits, world_size_in(folder, matches))
 
 
 def _describe(files: list[_File], remarks: Remarks) -> Iterator[Call]:

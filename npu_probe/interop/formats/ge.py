@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from npu_probe.errors import DumpError
 from npu_probe.interop import graph_text
 from npu_probe.interop.calls import Call, Remarks, Stored, broken, unknown_inputs
-from npu_probe.interop.foreign import BY_NAME, claim, make_run, rank_of, world_size_in
+from npu_probe.interop.foreign import BY_NAME, claim, make_run, rank_of, renumbering, renumbering_notes, world_size_in
 from npu_probe.interop.ge_file import Operator, read_operator
 from npu_probe.interop.graph_text import FxResult, GraphOp
 from npu_probe.interop.schemas import parameters
@@ -46,24 +46,31 @@ def open_dump(folder: Path, matches: list[re.Match[str]]) -> Run:
     texts = _graph_texts(folder)
     files: dict[int, dict[int, list[_File]]] = defaultdict(lambda: defaultdict(list))
     places: dict[Any, str] = {}
-    limits = list(_LIMITS)
+    renamed = renumbering([*(graph for graph, _ in texts), *map(_graph_of, matches)])
+    limits = [*_LIMITS, *renumbering_notes(renamed)]
     for match in matches:
         rank, step, model = rank_of(match.string, int(match["device"] or 0)), int(match["step"] or 0), match["model"]
-        numbered = re.match(r"graph_\d+", model or "")
-        graph = numbered[0] if numbered else model or ""
+        graph = _graph_of(match)
         if model:
             claim(places, (rank, step, model), os.path.dirname(match.string))
         if match["table"] == "statistic":
             limits.append("GE's statistic.csv is not read. Dump with dump_data='tensor' to compare values.")
         text = texts.get((graph, rank)) or texts.get((graph, None))
-        for name, path in _renamed(Path(match.string)) if match["table"] else [(match, Path(match.string))]:
-            files[rank][step].append(_File(int(name["time"]), graph, name["type"], name["name"], path, text))
+        for name, path in _long_names(Path(match.string)) if match["table"] else [(match, Path(match.string))]:
+            file = _File(int(name["time"]), renamed.get(graph, graph), name["type"], name["name"], path, text)
+            files[rank][step].append(file)
         if graph and text is None:
             limits.append(f"{folder} has no dynamo_original_{graph}_*.txt, so {graph} cannot be paired with FX nodes.")
     if not files:
         raise DumpError(f"{folder} holds only GE's statistics, which are not read. Dump with dump_data='tensor'.")
     describe = functools.partial(_describe, read_graph=functools.cache(graph_text.read_graph))
     return make_run(folder, TITLE, files, describe, dict.fromkeys(limits), world_size_in(folder, matches))
+
+
+def _graph_of(match: re.Match[str]) -> str:
+    """GE adds a suffix to the name that torchair gave."""
+    numbered = re.match(r"graph_\d+", match["model"] or "")
+    return numbered[0] if numbered else match["model"] or ""
 
 
 def _graph_texts(folder: Path) -> dict[tuple[str, int | None], Path]:
@@ -74,7 +81,7 @@ def _graph_texts(folder: Path) -> dict[tuple[str, int | None], Path]:
     return {(f"graph_{graph}", None if alone else rank): path for _, graph, rank, path in found}
 
 
-def _renamed(table: Path) -> list[tuple[re.Match[str], Path]]:
+def _long_names(table: Path) -> list[tuple[re.Match[str], Path]]:
     """A file whose name would be too long gets a number, and a row in mapping.csv."""
     try:
         rows = list(csv.reader(table.read_text(errors="replace").splitlines())) if table.stem == "mapping" else []
