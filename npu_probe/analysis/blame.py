@@ -8,33 +8,30 @@ from npu_probe.analysis.coverage import HOLDS_NO_DATA
 from npu_probe.analysis.difference import Difference, Differences, scale
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import CLEAN, Finding, Flow, join
-from npu_probe.analysis.op_kinds import base_name, is_gentle, is_transparent
+from npu_probe.analysis.judge import Judge
+from npu_probe.analysis.op_kinds import is_gentle, is_transparent
 from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.precision import UNITS, is_discrete
 from npu_probe.analysis.settings import differing_settings
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
-from npu_probe.summary.model import SKETCH_FLOOR
 
 # How many times the typical error a value may hold before it is a finding.
 OP_MARGIN = 5.0
 REGION_MARGIN = 8.0  # for a module or a stretch of unpaired operators, whose insides we cannot follow
 GENTLE_MARGIN = 4.0  # for a fused stretch of gentle operators, over the error measured just before it
 GIVEN_MARGIN = 2.0  # for weights and input data, which were rounded once at most
-AFTER_CULPRIT_MARGIN = 4.0  # on top of the others: large errors do not travel as tamely as rounding does
 FLIP_MATTERS = 0.25  # a flipped choice is reported if a root call's result moves by this much
 
 
 class Blame:
-    def __init__(self, pairing: Pairing, differences: Differences, dtype: str, drift: Drift) -> None:
-        self.findings: dict[Finding, None] = {}
+    def __init__(self, pairing: Pairing, differences: Differences, dtype: str, drift: Drift, judge: Judge) -> None:
+        self._judge = judge
         self.judged: set[Record] = set()
-        self.doubts: list[Finding] = []  # differences that memory never written may explain
         self.all_identical = True
         self._pairing = pairing
         self._differences = differences
         self._unit = UNITS[dtype]
-        self._underflow = 2.0**-24 if dtype == "float16" else 0.0  # the spacing of its subnormal numbers
         self._drift = drift
         self._flows: dict[Content, Flow] = {}
         self._inside: dict[Record | None, Flow] = {None: CLEAN}  # all that a module call has been given or has made
@@ -50,7 +47,7 @@ class Blame:
             else:
                 self._judge_op(record)
         for finding in self._unconsumed.values():
-            self.findings[finding] = None
+            self._judge.report(finding)
         self._drift.end_step(join(self._inside.values()))
 
     def is_judged(self, content: Content) -> bool:
@@ -113,7 +110,9 @@ class Blame:
             allowed = self._region_allowance(record, flow)
         finding = Finding(record, value, other, difference, flow.noise, at_input=True)
         rewired = flow.partner is not None  # it was fine as another value: the two runs may just be in another order
-        settled = self._settle(finding, flow, allowed, sure=given and self._results_differ(record), harmless=given)
+        settled = self._judge.settle(
+            finding, flow, allowed, sure=given and self._results_differ(record), harmless=given
+        )
         if not rewired:
             self._flows[value.content] = settled
             self._drift.observe(value.name, settled)
@@ -140,7 +139,7 @@ class Blame:
         """Inside a module the two runs may take different ways. At its edge, they must agree."""
         suspicion = flow.suspicion
         if suspicion is not None and (record.kind == "module" or _scope(record) != _scope(suspicion.record)):
-            self.findings[suspicion] = None
+            self._judge.report(suspicion)
             flow = self._flows[value.content] = flow._replace(noise=flow.error, suspicion=None, blamed=True)
         is_root = record.kind == "module" and record.parent is None and record.phase == "forward"
         if (
@@ -148,7 +147,7 @@ class Blame:
             and is_root
             and (flow.error > FLIP_MATTERS or (flow.error and is_discrete(value.dtype)))
         ):
-            self.findings[flow.flip] = None
+            self._judge.report(flow.flip)
             flow = self._flows[value.content] = flow._replace(flip=None, blamed=True)
         return flow
 
@@ -186,7 +185,7 @@ class Blame:
                     finding.cause, allowed = "argument", -1.0
                 elif record.collective is not None:
                     finding.cause, allowed = "collective", REGION_MARGIN * (incoming.noise + self._unit)
-                flow = self._settle(finding, incoming, allowed, sure=incoming.suspicion is None)
+                flow = self._judge.settle(finding, incoming, allowed, sure=incoming.suspicion is None)
             self._flows[value.content] = flow
             if flow.suspicion is not None and flow.partner is not None and record.parent is None:
                 self._unconsumed[value.content] = flow.suspicion
@@ -233,7 +232,7 @@ class Blame:
                         and self._has_other_setting(record, flow)
                     ):
                         finding.cause, allowed = "attribute", -1.0
-                    flow = self._settle(finding, flow, allowed, sure=flow.suspicion is None)
+                    flow = self._judge.settle(finding, flow, allowed, sure=flow.suspicion is None)
             self._flows[value.content] = flow
             flow = self._at_boundary(record, value, flow) if difference else flow
             self._spread(record, value, flow)
@@ -269,46 +268,6 @@ class Blame:
         difference = self._differences.between(value.content, other.content)
         self.all_identical &= difference is None or difference.identical or (value.status in HOLDS_NO_DATA)
         return difference
-
-    def _settle(self, finding: Finding, incoming: Flow, allowed: float, sure: bool, harmless: bool = False) -> Flow:
-        """Accept a difference, or report it, or let it travel on as a suspicion."""
-        difference, value = finding.difference, finding.value
-        error, partner = difference.error, finding.reference.content
-        if difference.identical:
-            return Flow(partner=partner)
-        garbage = incoming.garbage or fmt.UNVERIFIED in (value.status, finding.reference.status)
-        if allowed >= 0:
-            norm = scale(finding.reference.content.summary)
-            allowed += 0.0 if difference.exact else 2 * SKETCH_FLOOR
-            allowed += OP_MARGIN * self._underflow * math.sqrt(value.content.size) / norm if norm else 0.0
-            allowed *= AFTER_CULPRIT_MARGIN if incoming.blamed else 1.0
-        accepted = Flow(error, error, None, incoming.flip, incoming.blamed, False, partner, error)
-        if allowed >= 0 and error and (is_discrete(value.dtype) or difference.special == "shape"):
-            if incoming.noise and not incoming.suspicion and not garbage and _is_choice(finding, incoming):
-                finding.cause = "flip"
-                return accepted._replace(flip=None if incoming.blamed else incoming.flip or finding)
-        elif error <= allowed:
-            return accepted
-        if garbage:
-            self.doubts.append(finding)
-            return accepted._replace(garbage=True)
-        if allowed >= 0 and (incoming.flip or (incoming.blamed and (difference.special or incoming.error > 0.05))):
-            return accepted
-        if sure:
-            self.findings[finding] = None
-            return accepted._replace(blamed=True)
-        if harmless:
-            return accepted
-        return accepted._replace(
-            noise=incoming.noise, measured=incoming.measured, suspicion=incoming.suspicion or finding
-        )
-
-
-def _is_choice(finding: Finding, incoming: Flow) -> bool:
-    """Integers that come from rounded numbers, or a shape that comes from such integers."""
-    return (
-        incoming.flip is not None or finding.difference.special != "shape" or base_name(finding.record.op) == "nonzero"
-    )
 
 
 def _scope(record: Record) -> tuple[str, int | None, str]:

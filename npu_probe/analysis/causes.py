@@ -119,6 +119,9 @@ class Explainer:
             or self._precision(finding, record)
             or self._given(finding, record)
             or self._setting(record)
+            or (
+                ("bits", "Its result differs in the last bits, as rounding would.") if finding.cause == "bits" else None
+            )
             or _random(region or [record])
             or self._layout(record, finding)
             or _pattern(finding, self._unit)

@@ -1,6 +1,6 @@
 """Compares one step of one rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
 from npu_probe.analysis.blame import Blame
@@ -9,6 +9,8 @@ from npu_probe.analysis.compiled import excuse_unseen
 from npu_probe.analysis.coverage import count_coverage
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.judge import Judge, Judgement
+from npu_probe.analysis.noise import measure_noise
 from npu_probe.analysis.pairing import pair_records
 from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
@@ -25,16 +27,32 @@ class StepResult:
     gaps: list[str]
     rank: int
     arisings: list[Arising]  # one for each culprit
+    unsettled: list[str] = field(default_factory=list)  # the target's records whose tensors would tell more
+    judgements: dict[str, Judgement] = field(default_factory=dict)  # by the name of the target's record
+    pairs: dict[str, str] = field(default_factory=dict)  # the names of the target's records, and their partners'
 
 
 def compare_step(
-    target: list[Record], reference: list[Record], headers: tuple[Header, Header], drift: Drift
+    target: list[Record],
+    reference: list[Record],
+    headers: tuple[Header, Header],
+    drift: Drift,
+    *,
+    exact: bool = False,
+    noise: list[Record] | None = None,
+    detailed: bool = False,
 ) -> StepResult:
+    """With `exact`, the first differing bit is the culprit. `noise` is this step of a second healthy run.
+
+    Only with `detailed` does the result hold `judgements` and `pairs`.
+    """
     dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
     if headers[0].config.get("level") != headers[1].config.get("level"):
         target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
     pairing, differences = pair_records(target, reference), Differences()
-    blame = Blame(pairing, differences, max(dtypes, key=UNITS.__getitem__), drift)
+    dtype = max(dtypes, key=UNITS.__getitem__)
+    judge = Judge(dtype, exact, measure_noise(noise, reference) if noise else {}, detailed)
+    blame = Blame(pairing, differences, dtype, drift, judge)
     blame.run(target)
     explainer = Explainer(pairing, differences, blame, dtypes)
     partners = pairing.sure | pairing.likely
@@ -44,17 +62,22 @@ def compare_step(
     gaps = list(differences.problems)
     gaps += [
         f"{doubt.record.name} (step {doubt.record.step}) differs, but it may have read memory that was never written."
-        for doubt in blame.doubts
+        for doubt in judge.doubts
         if doubt.record.parent is None
     ][:1]
     gaps += [*unarrived(target), *unarrived(reference)][:1]
     forward = [record for record in target if record.phase == "forward"]
     final = [record for record in forward if record.kind == "module" and record.parent is None] or forward
     errors = [blame.error_of(v.content) for r in final for v in r.outputs if blame.is_judged(v.content)]
-    culprits = [explainer.explain(finding) for finding in blame.findings]
-    arisen = arisings(target, list(blame.findings), headers[0])
+    culprits = [explainer.explain(finding) for finding in judge.findings]
+    arisen = arisings(target, list(judge.findings), headers[0])
     rank = headers[0].rank or 0
-    return StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen)
+    result = StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen)
+    result.unsettled = [record.name for record in judge.unsettled]
+    if detailed:
+        result.judgements = {record.name: judgement for record, judgement in judge.judgements.items()}
+        result.pairs = {mine.name: theirs.name for mine, theirs in partners.items()}
+    return result
 
 
 def _shared_kinds(records: list[Record], other: Header) -> list[Record]:
