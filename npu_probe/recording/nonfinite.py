@@ -1,40 +1,29 @@
 """Carries out `on_nonfinite`."""
 
-import math
-
 from npu_probe.errors import NonFiniteError, warn
 from npu_probe.recording.memory import Known
 from npu_probe.recording.sources import Source
 from npu_probe.storage import format as fmt
-from npu_probe.storage.format import CallLine, Port
+from npu_probe.storage.format import CallLine
 from npu_probe.storage.writer import Writer
+from npu_probe.summary.model import Summary
+from npu_probe.summary.nonfinite import cause_of, counts, is_intended, report_lines
+
+_NOT_MEASURED = Summary()
 
 
-def _counts(ports: list[Port[Known]]) -> tuple[int, int]:
-    summaries = [known.line.summary or (known.base and known.base.line.summary) for _, known, _, _ in ports]
-    return sum(s.nan_count or 0 for s in summaries if s), sum(s.inf_count or 0 for s in summaries if s)
-
-
-def _made(call: CallLine[Known]) -> str | None:
-    """What the call made that it was not given. An infinity among the arguments is intended, as in a mask."""
-    if any(known.line.status in (fmt.UNINITIALISED, fmt.UNVERIFIED) for _, known, _, _ in call.inputs):
-        return None
-    (nans_in, infs_in), (nans_out, infs_out) = _counts(call.inputs), _counts(call.outputs)
-    if nans_out and not nans_in:
-        return f"{nans_out} NaN"
-    arguments = map(fmt.decode_argument, call.arguments.values())
-    if infs_out and not (infs_in or nans_in or any(isinstance(a, float) and math.isinf(a) for a in arguments)):
-        return f"{infs_out} Inf"
-    return None
+def _summary(known: Known) -> Summary:
+    return known.line.summary or (known.base and known.base.line.summary) or _NOT_MEASURED
 
 
 class NonFiniteGuard:
-    """Reports the first call that makes a NaN or an infinity."""
+    """Reports the first call that makes a NaN or an infinity. It cannot know whether a later call would discard it."""
 
     def __init__(self, action: str, writer: Writer) -> None:
         self._raises = action == "raise"
         self._writer = writer
         self._reported = False
+        self._nan_asked_for = False  # from then on, a NaN among the inputs is no news
 
     def check(self, call: CallLine[Known], source: Source | None, step: int) -> None:
         if self._reported:
@@ -47,15 +36,37 @@ class NonFiniteGuard:
             self._writer.flush()
         self._report(call, source, step)
 
+    def _detail(self, call: CallLine[Known]) -> str | None:
+        made = [k for _, k, _, _ in call.outputs if (s := k.line.summary) is not None and (s.nan_count or s.inf_count)]
+        if not made:
+            return None
+        if any(known.line.status in (fmt.UNINITIALISED, fmt.UNVERIFIED) for _, known, _, _ in call.inputs):
+            self._nan_asked_for = True
+            return None
+        inputs = [_summary(known) for _, known, _, _ in call.inputs]
+        arguments = [fmt.decode_argument(argument) for argument in call.arguments.values()]
+        results = [_summary(known) for known in made]
+        has_nan = any(result.nan_count for result in results)
+        if all(is_intended(call.op, inputs, result, arguments) for result in results):
+            self._nan_asked_for |= has_nan
+            return None
+        for (path, known, _, _), summary in zip(call.inputs, inputs, strict=True):
+            if summary.nan_count:
+                held = f"Its input {known.line.name or path} holds {counts([summary])} already."
+                return None if self._nan_asked_for else held
+        if not has_nan and any(summary.inf_count for summary in inputs):
+            return None
+        return cause_of(call.op, inputs, results, made[0].line.dtype)[1]
+
     def _report(self, call: CallLine[Known], source: Source | None, step: int) -> None:
-        made = None if self._reported else _made(call)
-        if made is None:
+        detail = None if self._reported else self._detail(call)
+        if detail is None:
             return
         self._reported = True
-        where = f" at {source.line.file}:{source.line.line}" if source else ""
-        module = call.module or "the root module"
-        message = f"{call.op} in {module} made {made} ({call.phase}, step {step}){where}."
-        self._writer.note(message)
+        place, code = (f"{source.line.file}:{source.line.line}", source.line.code) if source else (None, "")
+        when = f"{call.phase}, step {step}, rank {self._writer.folder.name.removeprefix('rank')}"
+        message = "\n".join(report_lines(call.module, call.op, when, place, code, detail))
+        self._writer.note(" ".join(message.split()))
         if self._raises:
-            raise NonFiniteError(f"{message} The dump is in {self._writer.folder.parent}.")
+            raise NonFiniteError(f"{message}\n  dump      {self._writer.folder.parent}")
         warn(message)

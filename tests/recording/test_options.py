@@ -147,7 +147,7 @@ def masked_then_root(_, x):
 
 def test_on_nonfinite_raises_at_the_call_that_made_it(tmp_path):
     model = nn.Sequential(Fn(masked_then_root), nn.Tanh())
-    stopped = pytest.raises(npu_probe.ProbeError, match=r"aten\.sqrt\.default in 0 made 1 NaN.*test_options\.py")
+    stopped = pytest.raises(npu_probe.ProbeError, match=r"(?s)begins in 0 .*aten\.sqrt.*test_options\.py.*made 1 NaN")
     with stopped, npu_probe.capture(model, tmp_path, on_nonfinite="raise"):
         model(torch.tensor([1.0, 9.0]))
     dump = npu_probe.load(tmp_path)

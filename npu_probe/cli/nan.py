@@ -1,0 +1,18 @@
+"""`npu-probe nan`."""
+
+import click
+
+from npu_probe.analysis.nonfinite import find_nonfinite
+from npu_probe.cli.inspecting import finish
+from npu_probe.interop.loading import load
+
+
+@click.command()
+@click.argument("dump")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+def nan(dump: str, as_json: bool) -> None:
+    """Name the first call in DUMP that made a NaN or Inf that matters.
+
+    Exits 0 if there is none, 1 if there is one, and 2 if it cannot tell.
+    """
+    finish(find_nonfinite(load(dump)), "no NaN or unintended Inf reached a result", as_json)

@@ -1,0 +1,19 @@
+"""`npu-probe ranks`."""
+
+import click
+
+from npu_probe.analysis.replicas import check_ranks
+from npu_probe.cli.inspecting import finish
+from npu_probe.interop.loading import load
+
+
+@click.command()
+@click.argument("dump")
+@click.option("--ignore", multiple=True, metavar="GLOB", help="Parameters that are meant to differ. May be repeated.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+def ranks(dump: str, ignore: tuple[str, ...], as_json: bool) -> None:
+    """Find where the ranks of DUMP stop agreeing.
+
+    Exits 0 if parameters, gradients and collectives agree, 1 if they do not, and 2 if it cannot tell.
+    """
+    finish(check_ranks(load(dump), ignore), "the ranks agree on parameters, gradients and collectives", as_json)

@@ -1,0 +1,27 @@
+"""The results of `nan` and `ranks`, in a few lines of text."""
+
+from npu_probe.analysis.inspection import Inspection
+from npu_probe.summary.nonfinite import report_lines
+
+_PATH_ENDS = 3
+_MOST_OTHERS = 3
+
+
+def format_inspection(result: Inspection, all_clear: str) -> str:
+    if result.culprits:
+        first, *others = result.culprits
+        when = f"{first.phase}, step {first.step}, rank {first.rank}"
+        lines = report_lines(first.module, first.op, when, first.source, first.code, first.detail, result.verdict)
+        lines += [f"  also      rank {other.rank}, {other.name}: {other.detail}" for other in others[:_MOST_OTHERS]]
+        if len(others) > _MOST_OTHERS:
+            lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")
+    elif result.gaps:
+        lines = ["INCONCLUSIVE: nothing was found, but not everything could be checked"]
+    else:
+        lines = [f"CLEAN: {all_clear} ({result.checked:,} checked)"]
+    path = result.path
+    if len(path) > 2 * _PATH_ENDS + 1:
+        path = [*path[:_PATH_ENDS], f"... {len(path) - 2 * _PATH_ENDS:,} more ...", *path[-_PATH_ENDS:]]
+    lines += [f"  {'      ->' if index else 'path    '}  {name}" for index, name in enumerate(path)]
+    lines += [f"  gap       {gap}" for gap in result.gaps]
+    return "\n".join(lines + [f"  note      {note}" for note in result.notes])
