@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from npu_probe import ascend as ascend
     from npu_probe import compat as compat
     from npu_probe.analysis.comparison import compare
+    from npu_probe.checking.references import register_reference
     from npu_probe.errors import ProbeError, ProbeWarning
     from npu_probe.interop.loading import load
     from npu_probe.recording.probe import Probe, capture, flush, save
@@ -28,6 +29,7 @@ __all__ = [
     "compare",
     "flush",
     "load",
+    "register_reference",
     "save",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "flush": "recording.probe",
     "load": "interop.loading",
+    "register_reference": "checking.references",
     "save": "recording.probe",
 }
 _PACKAGES = ("ascend", "compat")

@@ -1,0 +1,153 @@
+"""A recorded call, and how to run it again on the CPU."""
+
+import contextlib
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_probe.checking import operators
+from npu_probe.checking.outcome import UncheckedError
+from npu_probe.checking.references import Reference, name_of, reference_of
+
+Tensors = dict[str, torch.Tensor]  # by argument path, such as `tensors.0` or `output.1`
+
+_NAMED = (torch.dtype, torch.layout, torch.memory_format)
+_NOT_KEPT = re.compile(r"<\w+>|.*\.\.\. \(\d+ in all, hash \w+\)", re.DOTALL)
+
+
+@dataclass
+class Call:
+    """Its tensors are contiguous CPU copies in the recorded dtypes."""
+
+    op: str
+    inputs: Tensors
+    arguments: dict[str, Any]  # what is not a tensor, as the dump holds it
+    strides: dict[str, tuple[int, ...]]  # of the inputs, as the kernel got them
+    outputs: Tensors
+    device: str
+
+
+def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, Any], is_collective: bool) -> None:
+    """Nothing is run unless it is on the allow list, or the user has given a reference for it."""
+    if is_collective:
+        raise UncheckedError("collective", "collectives need the other ranks")
+    if "raised" in flags:
+        raise UncheckedError("raised", "it raised an error")
+    if reference_of(op) is not None:
+        return
+    if "random" in flags and not ("attention" in op and not arguments.get("dropout_p")):
+        raise UncheckedError("random", "random")
+    if not op.startswith("aten."):
+        raise UncheckedError("no_reference", "no reference; see npu_probe.register_reference and --references")
+    if not operators.is_allowed(op):
+        raise UncheckedError("not_allowed", "not among the tensor computations that may be replayed")
+
+
+def is_own_reference(op: str) -> bool:
+    return name_of(reference_of(op)) in (op, op.rpartition(".")[0])
+
+
+def widened(tensors: Tensors) -> Tensors:
+    return {path: tensor.to(wide(tensor.dtype)) for path, tensor in tensors.items()}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def run(call: Call, inputs: Tensors, in_float64: bool = True) -> Tensors:
+    """The results for these inputs, which are left as they are."""
+    reference = reference_of(call.op)
+    inputs = {path: each.clone() if reference or path in call.outputs else each for path, each in inputs.items()}
+    op = operators.find(call.op)
+    schema = {each.name: each for each in operators.parameters(op)} if op else {}
+    plain = {
+        path: _decode(path, value, str(schema[path].real_type) if path in schema else "", in_float64)
+        for path, value in call.arguments.items()
+    }
+    arguments = _nested({**inputs, **plain})
+    if reference is None:
+        _require_indices_inside(call.op, arguments)
+        result = op(**arguments)
+    else:
+        result = _call_reference(reference, arguments, schema)
+    results = {path: inputs[path] for path in call.outputs if path in inputs}
+    if reference is not None and isinstance(result, torch.Tensor) and len(call.outputs) == 1:
+        return dict.fromkeys(call.outputs, result)
+    return results | _flat(result, "output")
+
+
+def _decode(path: str, value: Any, kind: str, in_float64: bool) -> Any:
+    if isinstance(value, list):
+        members = [_decode(path, member, "", in_float64) for member in value]
+        return complex(*members) if kind in ("number", "Optional[number]", "Tensor") else members
+    if path in ("pin_memory", "non_blocking") or (path == "half_to_float" and in_float64):
+        return False
+    if not isinstance(value, str):
+        return value
+    if _NOT_KEPT.fullmatch(value):
+        raise UncheckedError("argument", f"the dump does not hold all of the argument {path}")
+    if "Device" in kind or path == "device":
+        return torch.device("cpu")
+    named = vars(torch).get(value.removeprefix("torch.")) if value.startswith("torch.") else None
+    if isinstance(named, torch.dtype) and in_float64:
+        return wide(named)
+    return named if isinstance(named, _NAMED) else value
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    lists: dict[str, dict[str, Any]] = {}
+    nested = {}
+    for path, value in flat.items():
+        name, _, rest = path.partition(".")
+        nested[name] = value
+        if rest:
+            lists.setdefault(name, {})[rest] = value
+    for name, members in lists.items():
+        inner = _nested(members)
+        nested[name] = [inner[index] for index in sorted(inner, key=int)]
+    return nested
+
+
+def _flat(result: Any, path: str) -> Tensors:
+    if isinstance(result, list | tuple):
+        return {key: each for index, item in enumerate(result) for key, each in _flat(item, f"{path}.{index}").items()}
+    return {path: result} if isinstance(result, torch.Tensor) else {}
+
+
+def _call_reference(reference: Reference, given: dict[str, Any], schema: dict[str, Any]) -> Any:
+    """By name where the names fit, and else in order. The dispatcher leaves out arguments that have their default."""
+    defaults = {name: each.default_value for name, each in schema.items() if each.has_default_value()}
+    ordered = {name: given[name] for name in schema if name in given} | given
+    full = {name: (defaults | given).get(name) for name in schema} | given
+    by_name = {name: value for name, value in full.items() if name in schema and schema[name].kwarg_only}
+    in_order = [value for name, value in full.items() if name not in by_name]
+    forms: list[tuple[list[Any], dict[str, Any]]] = [([], full), ([], ordered), (in_order, by_name)]
+    args, kwargs = next((form for form in forms if _fits(reference, *form)), ([*ordered.values()], {}))
+    with torch.random.fork_rng(devices=[]):
+        return reference(*args, **kwargs)
+
+
+def _fits(function: Reference, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        inspect.signature(function).bind(*args, **kwargs)
+        return True
+    return False
+
+
+def _require_indices_inside(op: str, arguments: dict[str, Any]) -> None:
+    """These backward kernels trust their indices, and would write outside their result."""
+    family = operators.family(op)
+    if family == "embedding_dense":
+        size = arguments["num_weights"]
+    elif family in operators.POOLS and "indices" in arguments and "backward" in op:
+        size = math.prod(arguments["self"].shape[-operators.POOLS[family] :])
+    else:
+        return
+    if ((arguments["indices"] < 0) | (arguments["indices"] >= size)).any():
+        raise UncheckedError("argument", "its indices lie outside the tensor")

@@ -1,0 +1,108 @@
+"""Replays the operators of a dump."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_probe.checking import operators
+from npu_probe.checking.calls import Call, Tensors, require_replayable
+from npu_probe.checking.judging import judge
+from npu_probe.checking.outcome import EXPECTED, Outcome, UncheckedError, first_line, stored_outcome
+from npu_probe.errors import DumpError
+from npu_probe.storage import format as fmt
+from npu_probe.storage.geometry import extent
+from npu_probe.storage.records import Record, Value
+
+_BYTES_PER_ELEMENT = 32  # a float64 copy, a perturbed one, and their differences
+
+
+@contextlib.contextmanager
+def bounded_memory(size: int) -> Iterator[None]:
+    """Have Linux refuse this process more than `size` further bytes: an argument can ask a kernel for any amount."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    torch.ones(2**20).sum()  # starts torch's threads, whose stacks would count
+    used = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = min(each for each in (used + size, *before) if each != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> Outcome | None:
+    """None for a record that is no computation."""
+    if record.kind != "op" or operators.computes_nothing(record.op):
+        return None
+    stored = stored_outcome(record.flags)
+    if stored is not None and (stored.state != "unchecked" or not any(each.content.saved for each in record.outputs)):
+        return stored
+    if record.outputs and not any(each.content.size for each in record.outputs):
+        return None
+    try:
+        require_replayable(record.op, record.flags, record.arguments, record.collective is not None)
+        return judge(read_call(record, max_memory), flags)[0]
+    except UncheckedError as error:
+        return error.outcome
+    except (DumpError, ValueError, RuntimeError, MemoryError) as error:
+        return Outcome("unchecked", "damaged", f"its tensors cannot be read ({first_line(error)})")
+
+
+def expected_results(record: Record, step: list[Record], call: Call) -> Tensors:
+    """From the dump if the call was checked as it ran, because its reference may not be here."""
+    for each in step:
+        if each.op == EXPECTED and each.forward is record:
+            return {value.path: _saved(value) for value in each.outputs}
+    return judge(call, {})[1]
+
+
+def read_call(record: Record, max_memory: int) -> Call:
+    outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED]
+    if not outputs:
+        raise UncheckedError("no_result", "it returns no tensor")
+    shape_only = operators.reads_only_shape(record.op)
+    blank = {each.path for each in record.inputs if shape_only or each.status == fmt.DESTINATION}
+    for value in (*outputs, *(each for each in record.inputs if each.path not in blank)):
+        if value.content.size and not value.content.saved:
+            if value.status in (fmt.DEFERRED, fmt.UNINITIALISED):
+                raise UncheckedError("not_read", 'it uses a buffer that was not read in full; task="check" covers it')
+            raise UncheckedError("not_saved", "its tensors were not saved")
+    if sum(map(_elements, (*record.inputs, *outputs))) * _BYTES_PER_ELEMENT > max_memory:
+        raise UncheckedError("too_large", "its replay needs more memory than it may have")
+    inputs = {each.path: _blank(each) if each.path in blank else _saved(each) for each in record.inputs}
+    strides = {each.path: each.stride for each in record.inputs}
+    results = {each.path: _saved(each) for each in outputs}
+    devices = [each.device for each in (*record.inputs, *outputs) if each.device != "cpu"]
+    return Call(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+
+
+def _elements(value: Value) -> int:
+    """Those that reading it takes: a view is rebuilt from all of its base."""
+    base = value.content.base
+    if min(value.shape, default=0) < 0:
+        raise DumpError(f"value {value.id} has a negative size")
+    if base is None or value.content.line.tensor is not None:
+        return value.content.size
+    return max(value.content.size, extent(base.line.shape, base.line.stride) // 4)
+
+
+def _blank(value: Value) -> torch.Tensor:
+    dtype = vars(torch).get(value.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise DumpError(f"torch {torch.__version__} has no dtype {value.dtype!r}")
+    return torch.zeros(value.shape, dtype=dtype)
+
+
+def _saved(value: Value) -> torch.Tensor:
+    tensor = value.tensor()
+    return _blank(value) if tensor is None else tensor
