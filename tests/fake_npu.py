@@ -35,6 +35,7 @@ class Log:
     blocking: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # what waited, and the thread's ident
     missing: set[str] = dataclasses.field(default_factory=set)  # operators to refuse, such as "aten.bitwise_xor"
     capturing: bool = False  # set it to pretend that a graph is being captured
+    intercept: Any = None  # takes (func, args, kwargs) on the host's side, in place of the operator
 
     def blocking_on(self, thread: threading.Thread) -> list[str]:
         return [what for what, ident in self.blocking if ident == thread.ident]
@@ -126,7 +127,8 @@ def _run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("dtype") is torch.float64 and not to_host:
         kwargs["dtype"] = torch.float32
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, NpuTensor)]
-    result = func(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+    args, kwargs = tree_map(_on_host, (args, kwargs))
+    result = log.intercept(func, args, kwargs) if log.intercept else func(*args, **kwargs)
 
     def wrap(host: torch.Tensor) -> NpuTensor:
         for tensor in inputs:
@@ -153,6 +155,9 @@ class Stream:
 
     def synchronize(self) -> None:
         _block("Stream.synchronize")
+
+    def wait_stream(self, stream: Stream) -> None:
+        pass
 
 
 class Event:

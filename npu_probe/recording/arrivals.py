@@ -33,11 +33,12 @@ def _geometry(tensor: torch.Tensor) -> Geometry:
 class Flight:
     """The results of one collective, on their way."""
 
-    def __init__(self, tensors: list[torch.Tensor], work: Any, functional: bool) -> None:
+    def __init__(self, tensors: list[torch.Tensor], work: Any, functional: bool, may_poll: bool) -> None:
         self.spans = [(weakref.ref(tensor.untyped_storage()), *byte_range(_geometry(tensor))) for tensor in tensors]
         self.on_host = all(tensor.is_cpu for tensor in tensors)
         self.functional = functional  # it ends with `wait_tensor`
         self.work = work
+        self.may_poll = may_poll
         self.future: Any = None
         self.expected: dict[int, tuple[Known, torch.Tensor, Choice]] = {}
         self.lock = threading.RLock()
@@ -55,13 +56,14 @@ class Flight:
         future, work = self.future, self.work
         if future is not None:
             return bool(future.done())
-        return not self.on_host and work is not None and bool(work.is_completed())
+        return self.may_poll and not self.on_host and work is not None and bool(work.is_completed())
 
 
 class Arrivals:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self.flights: dict[Flight, None] = {}
+        self.may_poll = True  # a graph capture forbids asking the device
         self._arrived: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._undo: dict[tuple[type, str], Callable[[], None]] = {}
 
@@ -70,7 +72,7 @@ class Arrivals:
         for flight in list(self.flights):
             if flight.has_arrived():
                 self.land(flight)
-        flight = Flight(tensors, work, functional)
+        flight = Flight(tensors, work, functional, self.may_poll)
         self.flights[flight] = None
         for tensor in tensors:
             self._arrived.discard(tensor.untyped_storage())

@@ -90,13 +90,19 @@ class Memory:
         self.writer: int | None = None  # the last call that wrote to any part of it
         self.written_before = False  # by the run, in an earlier step or while we were not looking
 
-    def overwrite(self, geometry: Geometry) -> None:
-        """Forget the values that share bytes with `geometry`."""
+    def overwrite(self, geometry: Geometry, storage_size: int, whole: bool) -> None:
+        """Forget the values that share bytes with `geometry`. Unless `whole`, we cannot tell which were written."""
         start, end = byte_range(geometry)
         for other in list(self.values):
             other_start, other_end = byte_range(other)
             if other == geometry or (other_start < end and start < other_end):
                 self.values.pop(other, None)
+        if self.unwritten is not None:
+            if not whole:
+                self.unwritten.fingerprint = None
+                self.unwritten.indexed = True
+            elif self.unwritten.write(geometry, storage_size):
+                self.unwritten = None
 
 
 class Memories:
@@ -110,12 +116,19 @@ class Memories:
     def clear(self) -> None:
         self._by_id.clear()
 
+    def alive(self) -> list[tuple[torch.UntypedStorage, Memory]]:
+        memories = list(self._by_id.values())
+        return [(storage, memory) for memory in memories if (storage := memory.reference()) is not None]
+
     def of(self, storage: torch.UntypedStorage) -> Memory:
         key = id(storage)  # torch keeps a storage's Python object alive as long as the storage
         memory = self._by_id.get(key)
         if memory is None:
             memory = self._by_id[key] = Memory(weakref.ref(storage, self._remover(key)), self._epoch)
-        elif memory.epoch != self._epoch:
+        return memory if memory.epoch == self._epoch else self.refreshed(memory)
+
+    def refreshed(self, memory: Memory) -> Memory:
+        if memory.epoch != self._epoch:
             memory.epoch = self._epoch
             memory.written_before |= memory.writer is not None
             memory.writer = None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -11,7 +12,7 @@ from npu_probe.recording.memory import Geometry, Known
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import ValueLine
-from npu_probe.storage.writer import Unfinished, Writer
+from npu_probe.storage.writer import Unfinished
 from npu_probe.summary import native
 from npu_probe.summary.measure import PendingSummary, Placement, summarize
 from npu_probe.summary.model import Summary
@@ -30,11 +31,21 @@ def _placement(shard: fmt.Shard | None) -> Placement | None:
     return Placement(shard.global_shape, shard.offsets) if shard is not None and shard.kind == "box" else None
 
 
+class Sink(Protocol):
+    """The writer, or the tape of a graph capture."""
+
+    def put(self, item: ValueLine | Unfinished) -> None: ...
+
+    def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot: ...
+
+
 class Meter:
-    def __init__(self, config: Config, writer: Writer, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, writer: Sink, note: Callable[[str], None], next_id: Callable[[], int] | None = None
+    ) -> None:
         self._writer = writer
         self.note = note
-        self._ids = itertools.count()
+        self.next_id: Callable[[], int] = next_id or itertools.count().__next__
         self._structure_only = config.task == "structure"
         self._max_tensor_bytes = config.max_tensor_bytes
 
@@ -43,7 +54,7 @@ class Meter:
         offset, shape, stride, dtype = geometry
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         name = _DTYPE_NAMES.get(dtype) or str(dtype)
-        return Known(ValueLine(next(self._ids), shape, name, device, stride, offset), role)
+        return Known(ValueLine(self.next_id(), shape, name, device, stride, offset), role)
 
     def unmeasured(self, known: Known, status: str, reason: str | None = None) -> Known:
         known.line.status, known.line.reason = status, reason

@@ -11,6 +11,7 @@ from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
 from npu_probe.recording.collectives import Collectives, Launch
 from npu_probe.recording.context import Origin, ThreadState
+from npu_probe.recording.kernels import Kernels
 from npu_probe.recording.memory import Known
 from npu_probe.recording.op_facts import OTHER_FORMULA_NODES, OpFacts, facts_of
 from npu_probe.recording.readable import has_storage
@@ -37,6 +38,7 @@ class OperatorMode(internals.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
         self._collectives = Collectives()
+        self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -65,6 +67,8 @@ class OperatorMode(internals.TorchDispatchMode):
             if facts.is_functional and opened is not None and _is_on_host(args[0]):
                 catcher = distributed.WorkCatcher()  # type: ignore[no-untyped-call]
                 result = catcher.run(func, args, kwargs)
+            elif self._kernels is not None and opened is not None and opened.call is not None:
+                result = self._kernels.run(facts, args, kwargs)
             else:
                 result = internals.call_faithfully(func, args, kwargs, facts.tracks_versions)
         except Exception:

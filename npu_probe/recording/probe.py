@@ -11,11 +11,13 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from npu_probe.ascend.kernel_dump import require_runtime
 from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.gradients import Gradients
+from npu_probe.recording.graphs.source import DeviceGraphs
 from npu_probe.recording.identity import Identity, default_disk_budget, describe, identify
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.operators import OperatorMode
@@ -47,6 +49,8 @@ class Probe:
             raise ProbeError(
                 f"A capture into {running.config.dump_path} is running. Close it before you start another."
             )
+        if config.level == "L2":
+            require_runtime()
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None
@@ -82,10 +86,11 @@ class Probe:
         for source in (self._stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         self._undo.callback(patch_when_used())
-        if self.config.level in ("mix", "L1"):
+        if self.config.level in ("mix", "L1", "L2"):
             recorder.mode = OperatorMode(recorder)
         recorder.thread().keeps_mode = True
         recorder.open_step(self.first_step)
+        self._undo.callback(DeviceGraphs(recorder, self._stepper).install())
 
     def step(self) -> None:
         """End this step and begin the next."""

@@ -1,11 +1,14 @@
 """The state that all sources of one capture share, and the one way their records reach the writer."""
 
+from __future__ import annotations
+
+import contextlib
 import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -22,6 +25,9 @@ from npu_probe.recording.sources import Source, Sources
 from npu_probe.recording.values import Values
 from npu_probe.storage.format import CallLine, StepEnd, StepStart
 from npu_probe.storage.writer import Writer
+
+if TYPE_CHECKING:
+    from npu_probe.recording.graphs.tape import Tape
 
 Call = CallLine[Known]
 _MOST_NOTES = 200
@@ -48,13 +54,14 @@ class Recorder:
         self.before_step_ends: list[Callable[[], None]] = []
         self.at_root_calls: list[Callable[[], None]] = []
         self.mode: internals.TorchDispatchMode | None = None
+        self.tape: Tape | None = None  # takes the records while a device graph is being captured
         self.every_thread_keeps_mode = False
         self.steps_are_tokens = False  # each root call is a step, so `token_range` selects steps
         self.paused = False
         self.enabled = config.enabled
         self._displaced = False  # another capture has taken over
         self._step_open = False
-        self._call_counts: Counter[tuple[str, bool]] = Counter()
+        self.call_counts: Counter[tuple[str, bool]] = Counter()
         self._notes: set[str] = set()
         self._has_warned = False
         self._local = threading.local()
@@ -75,7 +82,7 @@ class Recorder:
         """End the open step, if any, and begin `step`."""
         self.end_step()
         self.step, self.root = step, None
-        self._call_counts.clear()
+        self.call_counts.clear()
         self.last_frames.clear()
         for state in list(self._threads):
             state.age_origins()
@@ -104,6 +111,24 @@ class Recorder:
         self._displaced = displaced
         self._update_live()
 
+    @property
+    def could_record(self) -> bool:
+        """Whether records may be wanted later, if not now."""
+        return not (self._displaced or self.writer.failed)
+
+    @contextlib.contextmanager
+    def diverted_to(self, tape: Tape) -> Iterator[None]:
+        """Record into `tape`, even while paused or between selected steps: its replays may be wanted."""
+        meter, values, root, step, was_live = self.meter, self.values, self.root, self.step, self.live
+        self.tape, self.meter, self.values, self.root, self.live = tape, tape.meter, tape.values, None, False
+        self._update_live()
+        try:
+            yield
+        finally:
+            self.tape, self.meter, self.values = None, meter, values
+            self.root, self.live = (root, was_live) if step == self.step else (None, False)
+            self._update_live()
+
     def is_mid_call(self) -> bool:
         """Whether a root call, backward pass or update that is being recorded has not returned yet."""
         return self.live and any(t.inside_root or t.backward_depth or t.updating for t in list(self._threads))
@@ -111,6 +136,8 @@ class Recorder:
     def _update_live(self) -> None:
         was_live = self.live
         self.live = self._step_open and self.enabled and not (self.paused or self._displaced or self.writer.failed)
+        if self.tape is not None:
+            self.live = self.tape.records
         if self.live and not was_live:
             self.values.forget()
             self.thread().skip_new_nodes()
@@ -127,13 +154,14 @@ class Recorder:
 
     def wants(self, phase: str, root: int | None) -> bool:
         tokens = self.config.token_range
-        if tokens is not None and not self.steps_are_tokens and not tokens[0] <= (root or 0) <= tokens[1]:
+        if tokens is not None and not (self.steps_are_tokens or self.tape or tokens[0] <= (root or 0) <= tokens[1]):
             return False
         return self.live and phase in self.config.phases
 
     def open_frame(self, thread: ThreadState, path: str, recomputed: bool) -> Frame:
-        call = self._call_counts[path, recomputed]
-        self._call_counts[path, recomputed] += 1
+        counts = self.call_counts if self.tape is None else self.tape.call_counts
+        call = counts[path, recomputed]
+        counts[path, recomputed] += 1
         outer = thread.frame
         frame = Frame(path, outer, call, self.root if outer is None else outer.root, self.step)
         frame.recomputed = recomputed
@@ -170,6 +198,9 @@ class Recorder:
 
     def emit(self, call: Call, source: Source | None, began_in_step: int) -> None:
         """Queue a record. With `on_nonfinite="raise"` this raises NonFiniteError."""
+        if self.tape is not None:
+            self.tape.add(call, source)
+            return
         if not self._step_open:
             return
         if began_in_step != self.step:  # a step can be read alone, so it needs its own copy of the inputs

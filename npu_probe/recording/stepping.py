@@ -57,6 +57,12 @@ class Stepper:
     def before_root_call(self, path: str) -> None:
         """Under `forward`, a step ends when a root is called again: a loss module stays with its model."""
         recorder = self._recorder
+        if (tape := recorder.tape) is not None:  # it counts at each replay, and not now
+            if tape.is_captured():
+                self.is_first_call_of_root = path not in tape.roots
+                recorder.thread().called_model, recorder.root = True, len(tape.roots)
+                tape.roots.append(path)
+            return
         with self._lock:
             if self._updated or (self._rule == "forward" and path in self._roots_called):
                 self.advance()
@@ -72,6 +78,21 @@ class Stepper:
             self._roots_called.add(path)
             recorder.root = 0 if recorder.root is None else recorder.root + 1
 
+    def before_replay(self, paths: list[str]) -> int:
+        """Counts the root calls in a device graph, which all stay in one step. Returns the index of the first."""
+        with self._lock:
+            self.before_root_call(paths[0])
+            self._roots_called.update(paths)
+            first = self._recorder.root or 0
+            self._recorder.root = first + len(paths) - 1
+            return first
+
+    def note_update(self) -> None:
+        if self._recorder.tape is not None:
+            self._recorder.tape.updates = True
+        else:
+            self._updated |= self._rule == "optimizer"
+
     @internals.hide_from_dynamo(callees_too=True)
     def _before_update(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -83,4 +104,4 @@ class Stepper:
         if torch.compiler.is_compiling():
             return
         self._recorder.thread().updating = False
-        self._updated |= self._rule == "optimizer"
+        self.note_update()

@@ -118,6 +118,18 @@ def set_mode(mode: TorchDispatchMode, present: bool) -> bool:
     return True
 
 
+def lift_mode(mode: TorchDispatchMode, over: Callable[[object], bool]) -> None:
+    """If `mode` is on this thread's stack, move it just above the topmost mode for which `over` holds."""
+    stack = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
+    others = [entry for entry in stack if entry is not mode and not hasattr(entry, "_mode_key")]
+    below = [index for index, entry in enumerate(others) if over(entry)]
+    if below and set_mode(mode, False):
+        for _ in others[below[-1] + 1 :]:
+            _C._pop_torch_dispatch_stack(None)
+        for entry in [mode, *others[below[-1] + 1 :]]:
+            _C._push_on_torch_dispatch_stack(entry)
+
+
 def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
     """Dynamo will not compile the function's frame. Unlike `torch.compiler.disable`, it adds no cost per call."""
 

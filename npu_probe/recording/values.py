@@ -44,14 +44,14 @@ class Place:
 class Values:
     def __init__(self, meter: Meter, sees_writes: bool) -> None:
         self._meter = meter
-        self._memories = Memories()
+        self.memories = Memories()
         self._sees_writes = sees_writes
-        self.forget = self._memories.forget_values
+        self.forget = self.memories.forget_values
         self.arrivals = Arrivals(meter)
 
     def close(self) -> None:
         self.arrivals.close()
-        self._memories.clear()
+        self.memories.clear()
 
     def name_constant(self, tensor: torch.Tensor, role: str, name: str) -> None:
         place = self._place(tensor)
@@ -197,13 +197,13 @@ class Values:
 
     def _place(self, tensor: torch.Tensor) -> Place | Readable:
         if is_ordinary(tensor):
-            return Place(tensor, self._memories)
+            return Place(tensor, self.memories)
         try:
             with internals.unobserved():
                 readable = make_readable(tensor)
                 if readable.tensor is None or readable.temporary:
                     return readable
-                return Place(readable.tensor, self._memories, readable.shard, readable.unwaited)
+                return Place(readable.tensor, self.memories, readable.shard, readable.unwaited)
         except Exception as error:
             cause = str(error).partition("\n")[0]
             return Readable(None, f"reading a {type(tensor).__name__} failed ({cause})")
@@ -279,14 +279,7 @@ class Values:
         return self._meter.fingerprint(place.tensor, geometry) == base.fingerprint
 
     def _overwrite(self, place: Place, whole: bool) -> None:
-        memory = place.memory
-        memory.overwrite(place.geometry)
-        if memory.unwritten is not None:
-            if not whole:
-                memory.unwritten.fingerprint = None
-                memory.unwritten.indexed = True
-            elif memory.unwritten.write(place.geometry, place.size):
-                memory.unwritten = None
+        place.memory.overwrite(place.geometry, place.size, whole)
 
     def _unwritten_status(self, place: Place, unwritten: Unwritten) -> str:
         """How far memory that came from `empty` can be believed."""

@@ -35,6 +35,18 @@ def fetch(pending: Sequence[PendingSummary]) -> list[Summary]:
     return [summaries[index] for index in range(len(pending))]
 
 
+def copy_out(kept: Sequence[PendingSummary]) -> list[PendingSummary]:
+    """Copies what a graph's replay leaves in its buffers, before the next can overwrite it. It only enqueues."""
+    copies: dict[int, PendingSummary] = {}
+    for device in {item.marker.device for item in kept}:
+        items = {index: item for index, item in enumerate(kept) if item.marker.device == device}
+        joined = torch.cat([layout.as_bytes(tensor) for item in items.values() for tensor in item.tensors])
+        marker = streams.mark(device)
+        for (index, item), part in zip(items.items(), joined.split([i.nbytes for i in items.values()]), strict=True):
+            copies[index] = PendingSummary([part], marker, item.finish)
+    return [copies[index] for index in range(len(kept))]
+
+
 class Snapshot:
     """An owned copy of a tensor's bytes in row-major order, which may still be on its way to the host."""
 
@@ -44,6 +56,10 @@ class Snapshot:
         self._data = data
         self._marker = marker
         self.nbytes = len(data)
+
+    def copy_out(self) -> "Snapshot":
+        """Of one taken during a graph capture: what the latest replay has put there."""
+        return self if isinstance(self._data, bytearray) else snapshot(self._data)
 
     def wait(self) -> NDArray[np.uint8]:
         """Blocks until the bytes have arrived, and returns them as a flat array."""
