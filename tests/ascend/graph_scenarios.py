@@ -84,6 +84,18 @@ def graphs_inside_a_call_feed_each_other(folder):
     assert only(run, "Net").outputs[0].producer == "down:aten.addmm.default:forward"
 
 
+def the_writer_has_no_device_work_during_a_capture(folder):
+    model, (x, *_) = make("npu")
+    with npu_probe.capture(model, folder, task="tensor") as probe:
+        model(x)
+        graph, _ = graph_of("npu", lambda: (model(x), probe.flush()))
+        graph.replay()
+        graph_of("npu", probe.flush)
+    run = npu_probe.load(folder)
+    eager, replayed = (record.outputs[0] for record in find(run, "Net"))
+    assert run.complete and torch.equal(eager.tensor(), replayed.tensor())
+
+
 def an_earlier_graph_is_reported(folder):
     model, (x, *_) = make("npu")
     graph, _ = graph_of("npu", lambda: model(x))
@@ -192,6 +204,7 @@ SCENARIOS = [
     a_replay_is_a_root_call,
     a_training_step_replays,
     graphs_inside_a_call_feed_each_other,
+    the_writer_has_no_device_work_during_a_capture,
     an_earlier_graph_is_reported,
     buffers_live_as_long_as_the_graph,
     a_failed_capture_leaves_eager_recording_intact,
