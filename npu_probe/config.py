@@ -182,7 +182,7 @@ class Config:
 
     dump_path: Path = _option(_folder)
     level: str = _option(choice("mix", "L0", "L1", "L2", "debug"), "mix")
-    task: str = _option(choice("statistics", "tensor", "structure"), "statistics")
+    task: str = _option(choice("statistics", "tensor", "structure", "check"), "statistics")
     steps: Numbers = _option(numbers, Numbers())
     ranks: Numbers = _option(numbers, Numbers())
     include: tuple[str, ...] = _option(_globs, ())
@@ -200,6 +200,8 @@ class Config:
     torchair: TorchairDump | None = _option(make_torchair_dump, None)
 
     def __post_init__(self) -> None:
+        if self.task == "check" and self.level not in ("mix", "L1"):
+            raise ConfigError(f"task 'check' judges operators, so it needs level 'mix' or 'L1', not {self.level!r}.")
         if self.task == "structure" and (self.tensors or self.on_nonfinite != "record"):
             raise ConfigError(
                 "task 'structure' reads no data, so `tensors` and `on_nonfinite` cannot work. Use task 'statistics'."

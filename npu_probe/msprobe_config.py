@@ -18,7 +18,7 @@ _NOT_HONOURED = {
     "diff_nums": "every selected tensor is saved",
 }
 _OTHER_TASKS = {
-    "acc_check": "Record with task 'tensor'.",
+    "acc_check": "Record with task 'check' or 'tensor', and run `npu-probe replay`.",
     "diff_check": "Record both runs with task 'statistics', and run `npu-probe compare`.",
     "nan_check": "Use task 'statistics' with on_nonfinite 'raise'.",
     "overflow_check": "Use task 'statistics' with on_nonfinite 'raise'.",

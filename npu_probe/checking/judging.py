@@ -17,6 +17,7 @@ _MOST_TRIALS = 8
 _HOPELESS = 0.5  # where this much error is allowed, a pass would mean nothing
 _MOST_EXCUSED = 8  # times the allowed error, if torch's own CPU kernel is as far off
 _GROSS = 0.25
+_LARGE = 2**20  # elements; an exact result from so many is a copy or a lookup, and not worth perturbing
 
 
 def judge(call: Call, flags: Mapping[str, Any]) -> tuple[Outcome, Tensors]:
@@ -63,13 +64,15 @@ class _Trial:
                 return self._failure(path, gauges[path]), results
         if is_own_reference(call.op):
             raise UncheckedError("own_reference", "it agrees with itself in float64, which does not show it right")
-        if any(gauge.allowed > _HOPELESS and not gauge.is_plain_rounding for gauge in gauges.values()):
+        if all(gauge.allowed > _HOPELESS and not gauge.is_plain_rounding for gauge in gauges.values()):
             raise UncheckedError("ill_conditioned", "rounding its inputs once changes its result beyond recognition")
         path = failing[0] if failing else max(gauges, key=lambda each: gauges[each].sensitivity)
         return _outcome("passed", "as_on_cpu" if failing else "", "", path, gauges[path]), results
 
     def _failing(self, gauges: dict[str, Gauge]) -> list[str]:
         """One perturbed run gives the sensitivity. More are made only to be sure of a failure."""
+        if not any(gauge.error for gauge in gauges.values()) and sum(map(torch.numel, self._inputs.values())) > _LARGE:
+            return [path for path, gauge in gauges.items() if gauge.fails()]
         generator = torch.Generator().manual_seed(0)
         failing = list(gauges)
         for _ in range(_MOST_TRIALS if self._in_float64 and any(map(is_inexact, self._inputs.values())) else 0):

@@ -9,6 +9,7 @@ from npu_probe.errors import NonFiniteError
 from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
+from npu_probe.recording.checks import Checks, Inputs
 from npu_probe.recording.collectives import Collectives, Launch
 from npu_probe.recording.context import Origin, ThreadState
 from npu_probe.recording.kernels import Kernels
@@ -29,6 +30,7 @@ class OpenCall(NamedTuple):
     written: Tensors
     storage_size: int  # before a resize
     launch: Launch | None  # if it is a collective
+    to_check: Inputs | None
 
 
 class OperatorMode(internals.TorchDispatchMode):
@@ -39,6 +41,7 @@ class OperatorMode(internals.TorchDispatchMode):
         self._recorder = recorder
         self._collectives = Collectives()
         self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
+        self._checks = Checks(recorder) if recorder.config.task == "check" else None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -126,7 +129,8 @@ class OperatorMode(internals.TorchDispatchMode):
         if written and call.phase != "backward" and _is_tracked_view(written[0][1]):
             thread.view_write = Origin(thread.frame, call.id, source, call.root)
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
-        return OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch)
+        to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
+        return OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
 
     def _read_input(self, overwritten: bool, glanced: bool, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
         values = self._recorder.values
@@ -195,6 +199,8 @@ class OperatorMode(internals.TorchDispatchMode):
         for path, tensor in opened.written:
             known = write(tensor, role, choice, call.id)
             call.outputs.append((path, known, known.role, True))
+        if self._checks is not None and opened.to_check is not None:
+            self._checks.after(call, opened.to_check, results + opened.written, opened.source)
         self._recorder.emit(call, opened.source, opened.step)
 
     def _after_collective(self, facts: OpFacts, opened: OpenCall, launch: Launch, result: Any, work: Any) -> None:
