@@ -12,7 +12,7 @@ import torch
 
 from npu_probe.checking import operators
 from npu_probe.checking.outcome import UncheckedError
-from npu_probe.checking.references import Reference, name_of, reference_of
+from npu_probe.checking.references import Reference, reference_of
 
 Tensors = dict[str, torch.Tensor]  # by argument path, such as `tensors.0` or `output.1`
 
@@ -49,7 +49,7 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
 
 
 def is_own_reference(op: str) -> bool:
-    return name_of(reference_of(op)) in (op, op.rpartition(".")[0])
+    return operators.name_of(reference_of(op)) in (op, op.rpartition(".")[0])
 
 
 def widened(tensors: Tensors) -> Tensors:

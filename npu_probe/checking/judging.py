@@ -103,7 +103,7 @@ class _Trial:
             chosen = source.gather(dim, positions.long() * inside)
             results[path] = chosen.double().where(inside, math.nan)
         if call.arguments.get("sorted") is False:
-            return {path: each.sort(dim).values for path, each in results.items()}
+            return {path: each.sort(dim or 0).values for path, each in results.items()}
         return results
 
     def _is_as_on_cpu(self, path: str, gauge: Gauge) -> bool:

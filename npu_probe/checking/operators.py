@@ -1,4 +1,7 @@
-"""Which of torch's operators may be run on a dump's word, and what to know about their results."""
+"""Which of torch's operators may be run on a dump's word, and what to know about their results.
+
+The private torch names that checking needs are all here.
+"""
 
 import functools
 import re
@@ -64,6 +67,11 @@ def find(name: str) -> Any:
     except (AttributeError, RuntimeError):
         return None
     return found if isinstance(found, torch._ops.OpOverload) and str(found) == name else None
+
+
+def name_of(op: object) -> str | None:
+    name = str(getattr(op, "_qualname", op)).removeprefix("torch.ops.").replace("::", ".")  # `custom_op` has no `str`
+    return name if re.fullmatch(r"\w+\.\w+(\.\w+)?", name) else None
 
 
 def parameters(op: Any) -> list[Any]:

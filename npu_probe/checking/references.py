@@ -2,13 +2,13 @@
 
 import importlib
 import os
-import re
 import runpy
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from npu_probe.checking.npu_references import SHIPPED
+from npu_probe.checking.operators import name_of
 from npu_probe.checking.outcome import first_line
 from npu_probe.errors import ConfigError
 
@@ -43,11 +43,6 @@ def register_reference(op: object, reference: Reference | None = None) -> Any:
         return function
 
     return register if reference is None else register(reference)
-
-
-def name_of(op: object) -> str | None:
-    name = str(getattr(op, "_qualname", op)).removeprefix("torch.ops.").replace("::", ".")  # `custom_op` has no `str`
-    return name if re.fullmatch(r"\w+\.\w+(\.\w+)?", name) else None
 
 
 def reference_of(name: str) -> Reference | None:

@@ -59,7 +59,9 @@ def main() -> int:
     sys.path.append("")
     for module in ["torch_npu"] * options.device.startswith("npu") + options.modules:
         importlib.import_module(module)
-    op: Any = functools.reduce(lambda owner, name: getattr(owner, name, None), call["op"].split("."), torch.ops)
+    op: Any = torch.ops
+    for part in call["op"].split("."):
+        op = getattr(op, part, None)
     if not isinstance(op, torch._ops.OpOverload):
         parser.error(f"{call['op']!r} is not defined. Name the module that defines it with --import.")
 
