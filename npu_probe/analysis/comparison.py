@@ -2,80 +2,131 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from npu_probe.analysis.across_ranks import Arising, origins
+from npu_probe.analysis.choice import Wanted, some
 from npu_probe.analysis.compiled import compiled_notes
+from npu_probe.analysis.module_map import MapSource
+from npu_probe.analysis.plan import Dump as Dump
+from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
+from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
-from npu_probe.analysis.workers import Ranks, WorkerError, Workers, worker_count
-from npu_probe.errors import ConfigError, DumpError
-from npu_probe.interop.loading import load
+from npu_probe.analysis.tables import open_tables
+from npu_probe.analysis.workers import WorkerError, Workers, worker_count
+from npu_probe.errors import ConfigError
 from npu_probe.storage.reader import Run
+from npu_probe.storage.step import collector_paused
 
-Dump = str | os.PathLike[str] | Run
 Progress = Callable[[int, int], object]
 
 
-def compare(target: Dump, reference: Dump, *, workers: int | None = None, progress: Progress | None = None) -> Result:
+def compare(
+    target: Dump,
+    reference: Dump,
+    *,
+    noise: Dump | None = None,
+    map: MapSource | None = None,
+    exact: bool = False,
+    steps: Wanted = None,
+    ranks: Wanted = None,
+    reference_steps: Wanted = None,
+    reference_ranks: Wanted = None,
+    csv: str | os.PathLike[str] | None = None,
+    xlsx: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Result:
     """Find where `target` parts from `reference`. Each process holds one step of one rank at a time.
 
+    `noise` is a second healthy run, the measure of normal variation. `exact` demands equal bits.
+    `map` is a file or dict from the target's module paths to the reference's.
+    `steps` and `ranks` choose on both sides, unless `reference_steps` or `reference_ranks` name others to pair with.
+    `csv` and `xlsx` are files to write, with a row for each value.
     `workers` is the number of processes that share the ranks; by default it follows from the size of the dumps.
     `progress(done, total)` is called as the steps of each rank are finished.
     """
     if workers is not None and (type(workers) is not int or workers < 1):
         raise ConfigError(f"`workers` cannot be {workers!r}. Give a whole number from 1 up, or leave it out.")
-    mine, theirs = load(target), load(reference)
-    if mine.header().summary_version != theirs.header().summary_version:
-        raise DumpError("The two dumps define their summaries differently. Record both with one release of npu_probe.")
-    ranks = _rank_pairs(mine, theirs)
-    shared = [set(mine.steps_of(rank)) & set(theirs.steps_of(other)) for rank, other in ranks.items()]
-    count = worker_count(mine, theirs, len(ranks)) if workers is None else min(workers, len(ranks))
-    result = None
-    if count > 1:
-        # Whatever stopped a worker will either show here with its own message, or not happen at all.
-        with contextlib.suppress(WorkerError), contextlib.closing(Workers(mine, theirs, ranks, count)) as pool:
-            result = _walk(pool, shared, progress)
-    result = result or _walk(Ranks(mine, theirs, ranks), shared, progress)
+    chosen = {"steps": steps, "ranks": ranks, "reference_steps": reference_steps, "reference_ranks": reference_ranks}
+    plan = make_plan(target, reference, noise=noise, map=map, exact=exact, **chosen)
+    with open_tables(csv, xlsx) as tables:
+        return carry_out(plan, tables, workers, progress)
+
+
+def carry_out(
+    plan: Plan, observers: Sequence[Observer] = (), workers: int | None = None, progress: Progress | None = None
+) -> Result:
+    # Steps that were left out are read only if there is a finding, which their rounding might explain.
+    skips = any(plan.choice.skipped.values()) and not plan.exact
+    result = _quickest_walk(plan, workers, progress) if skips or not observers else None
+    catch_up = skips and result is not None and bool(result.culprits)
+    if result is None or observers or catch_up:
+        steps = Steps(plan, observers, catch_up)
+        result = _walk(plan, steps, progress, observers)
+        if steps.diverged_before:
+            result.notes.append(f"The runs part already in step {min(steps.diverged_before)}, which was left out.")
     result.culprits = _distinct(result.culprits)
-    result.gaps = list(dict.fromkeys([*_gaps(mine, theirs, ranks, result.coverage), *result.gaps]))
-    result.notes += compiled_notes(result.coverage, [*mine.warnings, *theirs.warnings])
-    result.notes += _environment_differences(mine, theirs)
+    result.gaps = list(dict.fromkeys([*_gaps(plan, result.coverage), *result.gaps]))
+    result.notes += [*plan.choice.notes(), *(plan.map.unmatched() if plan.map else ())]
+    if plan.noise is not None and not plan.noise.complete:
+        result.notes.append("The noise run is not whole, so it may show too little variation.")
+    result.notes += compiled_notes(result.coverage, [*plan.target.warnings, *plan.reference.warnings])
+    result.notes += _environment_differences(plan.target, plan.reference)
     if result.culprits or result.gaps:
         result.verdict = "diverged" if result.culprits else "inconclusive"
     return result
 
 
-def _walk(ranks: Ranks | Workers, steps_of_ranks: list[set[int]], progress: Progress | None) -> Result:
-    """Up to the first step in which any rank has a culprit."""
+def _quickest_walk(plan: Plan, workers: int | None, progress: Progress | None) -> Result:
+    runs, ranks = (plan.target, plan.reference), plan.choice.ranks
+    count = worker_count(*runs, len(ranks)) if workers is None else min(workers, len(ranks))
+    if count > 1 and plan.suits_workers:
+        # Whatever stopped a worker will either show here with its own message, or not happen at all.
+        with contextlib.suppress(WorkerError), contextlib.closing(Workers(*runs, ranks, count)) as pool:
+            return _walk(plan, pool, progress)
+    return _walk(plan, Steps(plan), progress)
+
+
+def _walk(plan: Plan, ranks: Steps | Workers, progress: Progress | None, observers: Sequence[Observer] = ()) -> Result:
+    """The verdict rests on the steps up to the first in which any rank has a culprit."""
     result = Result("identical", [], Coverage())
-    steps = sorted(set().union(*steps_of_ranks))
-    done, total = 0, sum(map(len, steps_of_ranks))
+    unsettled: dict[tuple[int, int], list[str]] = {}
+    steps = sorted(set[int]().union(*plan.choice.steps.values()))
+    done, total = 0, sum(map(len, plan.choice.steps.values()))
     for step in steps:
-        found: list[tuple[Culprit, Arising]] = []
-        for outcome in ranks.compare(step):
-            _add(result, outcome)
-            found += zip(outcome.culprits, outcome.arisings, strict=True)
-            done += 1
-            if progress is not None:
-                progress(done, total)
-        result.culprits, consequences = origins(found)
-        if consequences:
-            first, others = consequences[0], _some(sorted({culprit.rank for culprit in consequences}))
-            result.notes.append(
-                f"Later differences on rank {others}, from {first.name} on, are taken for consequences."
-            )
-        if result.culprits:
-            if step != steps[-1]:
-                result.notes.append(f"Steps after {step} were not compared: they inherit its errors.")
+        if result.culprits and not any(observer.wants_more for observer in observers):
             break
+        found: list[tuple[Culprit, Arising]] = []
+        present = [rank for rank, chosen in plan.choice.steps.items() if step in chosen]
+        with collector_paused():
+            for rank, outcome in zip(present, ranks.compare(step), strict=False):
+                if not result.culprits:
+                    _add(result, outcome)
+                    found += zip(outcome.culprits, outcome.arisings, strict=True)
+                    if outcome.unsettled and len(unsettled) < MOST_STEPS:
+                        unsettled[step, rank] = outcome.unsettled
+                done += 1
+                if progress is not None:
+                    progress(done, total)
+        if found:
+            _name_culprits(result, found)
+        if found and result.culprits and step != steps[-1]:
+            result.notes.append(
+                f"Steps after {step} were not {'judged' if observers else 'compared'}: they inherit its errors."
+            )
+    result.recapture = recapture_options(plan, unsettled)
+    if result.recapture:
+        result.notes.append(recapture_note(result.recapture))
     return result
 
 
-def _rank_pairs(target: Run, reference: Run) -> dict[int, int]:
-    if len(target.ranks) == len(reference.ranks) == 1:
-        return {target.ranks[0]: reference.ranks[0]}
-    return {rank: rank for rank in target.ranks if rank in reference.ranks}
+def _name_culprits(result: Result, found: list[tuple[Culprit, Arising]]) -> None:
+    result.culprits, consequences = origins(found)
+    if consequences:
+        first, others = consequences[0], some(sorted({culprit.rank for culprit in consequences}))
+        result.notes.append(f"Later differences on rank {others}, from {first.name} on, are taken for consequences.")
 
 
 def _add(result: Result, step: StepResult) -> None:
@@ -94,8 +145,8 @@ def _distinct(culprits: list[Culprit]) -> list[Culprit]:
     return list(first.values())
 
 
-def _gaps(target: Run, reference: Run, ranks: dict[int, int], coverage: Coverage) -> Iterator[str]:
-    for side, run, paired in (("target", target, ranks.keys()), ("reference", reference, ranks.values())):
+def _gaps(plan: Plan, coverage: Coverage) -> Iterator[str]:
+    for side, run in (("target", plan.target), ("reference", plan.reference)):
         if not run.complete:
             reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
             yield f"The {side} is not whole. {' '.join(reasons[:1])}"
@@ -103,21 +154,13 @@ def _gaps(target: Run, reference: Run, ranks: dict[int, int], coverage: Coverage
             yield f"The {side} holds only structure. Record it with task='statistics' to compare values."
         elif not run.steps:
             yield f"The {side} has no records. {' '.join(run.warnings[:1])}"
-        if alone := [rank for rank in run.ranks if rank not in paired]:
-            yield f"Only the {side} has rank {_some(alone)}."
-    for rank, other in ranks.items():
-        mine, theirs = set(target.steps_of(rank)), set(reference.steps_of(other))
-        for side, alone in (("target", sorted(mine - theirs)), ("reference", sorted(theirs - mine))):
-            if alone:
-                yield f"Only the {side} has step {_some(alone)}."
+    yield from plan.choice.gaps()
     if coverage.uncovered:
         yield f"{coverage.uncovered:,} calls could not be checked, such as {', '.join(coverage.uncovered_examples)}."
     elif coverage.total and not coverage.judged:
         yield "No call could be checked."
-
-
-def _some(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5} more" if len(numbers) > 5 else "")
+    elif plan.target.steps and plan.reference.steps and not any(plan.choice.steps.values()):
+        yield "No step was compared. Choose them with --steps and --reference-steps."
 
 
 def _environment_differences(target: Run, reference: Run) -> list[str]:

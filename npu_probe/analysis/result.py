@@ -66,6 +66,8 @@ class Result:
     largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
     gaps: list[str] = field(default_factory=list)  # what stands in the way of a pass
     notes: list[str] = field(default_factory=list)
+    # For "target" and "reference": the options of a capture that would settle what statistics leave open.
+    recapture: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """Strict JSON has no infinity, so such an error is the string "inf"."""

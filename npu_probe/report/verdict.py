@@ -2,7 +2,7 @@
 
 import math
 
-from npu_probe.analysis.result import Culprit, Result
+from npu_probe.analysis.result import Coverage, Culprit, Result
 
 _MOST_OTHERS = 4
 
@@ -12,27 +12,30 @@ def format_error(error: float) -> str:
 
 
 def format_result(result: Result) -> str:
-    lines = [f"{result.verdict.upper()}: {_headline(result)}"]
+    lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.culprits:
         lines += _describe(result.culprits[0])
     others = result.culprits[1:]
     lines += [f"  also      {_place(culprit)}, {culprit.op}: {culprit.detail}" for culprit in others[:_MOST_OTHERS]]
     if len(others) > _MOST_OTHERS:
         lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")
-    coverage = result.coverage
-    if coverage.total:
-        counts = f"{coverage.paired:,} of {coverage.total:,} calls in the two runs"
-        lines.append(f"  paired    {counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered")
+    if result.coverage.total:
+        lines.append(f"  paired    {coverage_text(result.coverage)}")
     lines += [f"  gap       {gap}" for gap in result.gaps]
     lines += [f"  note      {note}" for note in result.notes]
     return "\n".join(lines)
+
+
+def coverage_text(coverage: Coverage) -> str:
+    counts = f"{coverage.paired:,} of {coverage.total:,} calls in the two runs"
+    return f"{counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered"
 
 
 def _place(culprit: Culprit) -> str:
     return culprit.module or "the top level"
 
 
-def _headline(result: Result) -> str:
+def headline(result: Result) -> str:
     if result.verdict == "diverged":
         first = result.culprits[0]
         return f"the runs part in {_place(first)} ({first.phase}, step {first.step}, rank {first.rank})"

@@ -1,7 +1,9 @@
 """Builds the records of one step from its lines: merges equal values, and links and names the calls."""
 
-from collections import Counter
-from collections.abc import Iterable
+import contextlib
+import functools
+import gc
+from collections.abc import Iterable, Iterator
 
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Line, Port, SourceLine, ValueLine
@@ -10,13 +12,26 @@ from npu_probe.storage.records import Content, Record, Value
 from npu_probe.storage.tensors import TensorStore
 
 _UNREAD = (fmt.VIEW, fmt.DEFERRED)
+_Sizes = tuple[int, ...]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Records form no cycles, so looking for some only costs time, and the more so the larger a step is."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStore) -> list[Record]:
     contents: dict[int, Content] = {}
     sources: dict[int | None, SourceLine] = {}
     records: dict[int | None, Record] = {}
-    counts: Counter[str] = Counter()
+    counts: dict[str, int] = {}
     for line in lines:
         if isinstance(line, ValueLine):
             contents[line.id] = contents.get(line.id) or _merged(Content(line, store), contents)
@@ -37,17 +52,17 @@ def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStor
     return list(records.values())
 
 
-def _name(call: CallLine[int], counts: Counter[str]) -> str:
+def _name(call: CallLine[int], counts: dict[str, int]) -> str:
     if call.name is not None:
         stem = call.name
     else:
         phase = "recomputed" if "recomputed" in call.flags else call.phase
         stem = f"{call.module}:{call.op}:{phase}" if call.module else f"{call.op}:{phase}"
     name = stem
-    while counts[name]:  # a second round only if a given name ends like a repeat
+    while name in counts:  # a second round only if a given name ends like a repeat
         name = f"{stem}#{counts[stem]}"
         counts[stem] += 1
-    counts[name] += 1
+    counts[name] = 1
     return name
 
 
@@ -81,12 +96,18 @@ def _merged(content: Content, contents: dict[int, Content]) -> Content:
 
 def _borrow(view: Content, base: Content) -> None:
     mine, theirs = view.line, base.line
-    if mine.offset != theirs.offset or len(mine.shape) != len(mine.stride) or len(theirs.shape) != len(theirs.stride):
-        return
-    if walk(mine.shape, mine.stride) == walk(theirs.shape, theirs.stride):
-        view.summary = base.summary
-    elif footprint(mine.shape, mine.stride) == footprint(theirs.shape, theirs.stride):
-        view.summary, view.borrowed = base.summary, True
+    if mine.offset == theirs.offset:
+        same_order, same_elements = _overlap(mine.shape, mine.stride, theirs.shape, theirs.stride)
+        if same_elements:
+            view.summary, view.borrowed = base.summary, not same_order
+
+
+@functools.lru_cache(4096)
+def _overlap(shape: _Sizes, stride: _Sizes, base_shape: _Sizes, base_stride: _Sizes) -> tuple[bool, bool]:
+    if len(shape) != len(stride) or len(base_shape) != len(base_stride):
+        return False, False
+    same_order = walk(shape, stride) == walk(base_shape, base_stride)
+    return same_order, same_order or footprint(shape, stride) == footprint(base_shape, base_stride)
 
 
 def _is_same(previous: Content, content: Content) -> bool:

@@ -1,0 +1,102 @@
+"""`--map`: gives the reference's modules the target's names, so that they pair."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_probe.errors import ConfigError
+from npu_probe.settings_file import read_mapping
+from npu_probe.storage.records import Record
+
+MapSource = str | os.PathLike[str] | Mapping[str, str]
+
+
+def _prefix_pattern(path: str) -> re.Pattern[str]:
+    """Matches a module and all inside it. The empty path is the root."""
+    return re.compile("(.+?)".join(map(re.escape, path.split("*"))) + r"(?=\.|\Z)" if path else "", re.DOTALL)
+
+
+class _Entry:
+    def __init__(self, target: str, reference: str) -> None:
+        self.target, self.reference = target, reference
+        self.in_target, self.in_reference = _prefix_pattern(target), _prefix_pattern(reference)
+
+
+class ModuleMap:
+    """Each entry is `target path: reference path`. The entry that matches most of a path wins."""
+
+    def __init__(self, source: MapSource) -> None:
+        if not isinstance(source, str | os.PathLike | Mapping):
+            raise ConfigError(f"`map` cannot be {source!r}. Give a file, or a dict from target to reference paths.")
+        where = "`map`" if isinstance(source, Mapping) else str(source)
+        pairs = list(_flattened(source if isinstance(source, Mapping) else read_mapping(Path(source)), where))
+        if not pairs:
+            raise ConfigError(f"{where} has no entries. Write them as `target path: reference path`.")
+        taken: dict[str, str] = {}
+        for target, reference in pairs:
+            if target.count("*") != reference.count("*"):
+                raise ConfigError(f"In {where}, {target!r} and {reference!r} need the same number of *.")
+            if taken.setdefault(reference, target) != target:
+                raise ConfigError(f"In {where}, {taken[reference]!r} and {target!r} both pair with {reference!r}.")
+        self._entries = [_Entry(*pair) for pair in pairs]
+        self._renamed: dict[str, str] = {}
+        self._target_paths: set[str] = set()
+        self._reference_paths: set[str] = set()
+
+    def apply(self, reference: Sequence[Record], target: Sequence[Record]) -> None:
+        """Changes `Record.module`, and the names of parameters. `Record.name` stays the reference's own."""
+        inside = [record for record in reference if record.call is not None or record.module]
+        paths = {record.module for record in inside}
+        self._reference_paths |= paths
+        self._target_paths.update(record.module for record in target)
+        names = {path: self._rename(path) for path in paths}
+        claimed = {new for old, new in names.items() if new != old}
+        names |= {path: f"{path} (reference)" for path in claimed if names.get(path) == path}
+        for record in inside:
+            record.module = names[record.module]
+            for value in record.outputs:
+                if value.written and value.path.endswith(".grad"):
+                    value.path = self._rename(value.path)
+        for line in {id(v.content): v.content.line for record in reference for v in record.inputs}.values():
+            line.name = line.name and self._rename(line.name)
+
+    def reference_paths(self, target_path: str) -> list[str]:
+        return [path for path in self._reference_paths if self._rename(path) == target_path]
+
+    def unmatched(self) -> Iterator[str]:
+        for entry in self._entries:
+            sides = (
+                ("target", entry.target, entry.in_target, self._target_paths),
+                ("reference", entry.reference, entry.in_reference, self._reference_paths),
+            )
+            lacks = [f"the {side} has no {path!r}" for side, path, at, paths in sides if not any(map(at.match, paths))]
+            if lacks:
+                hint = " The target's paths go on the left." if len(lacks) == 2 else ""
+                yield f"The map's entry {entry.target!r} matches nothing: {', and '.join(lacks)}.{hint}"
+
+    def _rename(self, path: str) -> str:
+        if path not in self._renamed:
+            found = [(match, entry) for entry in self._entries if (match := entry.in_reference.match(path))]
+            best = max(found, key=lambda pair: (pair[0].end(), len(pair[1].reference)), default=None)
+            self._renamed[path] = path if best is None else self._rewritten(path, *best)
+        return self._renamed[path]
+
+    def _rewritten(self, path: str, match: re.Match[str], entry: _Entry) -> str:
+        parts = list(match.groups())
+        if entry.reference.startswith("*."):  # it stands for the enclosing module, which may have an entry too
+            parts[0] = self._rename(parts[0])
+        start = "".join(text + part for text, part in zip(entry.target.split("*"), [*parts, ""], strict=True))
+        return ".".join(filter(None, (start, path[match.end() :].removeprefix("."))))
+
+
+def _flattened(mapping: Mapping[Any, Any], where: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """TOML reads a dotted key as nested tables."""
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, where, f"{prefix}{key}.")
+        elif type(value) in (str, int):
+            yield f"{prefix}{key}", str(value)
+        else:
+            raise ConfigError(f"In {where}, {key!r} pairs with {value!r}. Give the path of a module, in quotes.")

@@ -1,0 +1,136 @@
+"""A comparison's dumps and flags, and the comparing of its steps in this process."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from npu_probe.analysis.choice import Choice, Wanted, some
+from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.module_map import MapSource, ModuleMap
+from npu_probe.analysis.step_comparison import StepResult, compare_step
+from npu_probe.errors import ConfigError, DumpError
+from npu_probe.interop.loading import load
+from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Record
+
+Dump = str | os.PathLike[str] | Run
+
+
+class ComparedStep(NamedTuple):
+    step: int
+    rank: int
+    target: list[Record]
+    reference: list[Record]
+    result: StepResult
+
+    def pairs(self) -> Iterator[tuple[Record, Record | None]]:
+        theirs = {record.name: record for record in self.reference}
+        return ((record, theirs.get(self.result.pairs.get(record.name, ""))) for record in self.target)
+
+
+class Observer(Protocol):
+    """Sees each step in detail, and keeps none."""
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether to go on after the verdict is known."""
+
+    def add(self, compared: ComparedStep) -> None: ...
+
+
+@dataclass
+class Plan:
+    target: Run
+    reference: Run
+    choice: Choice
+    noise: Run | None
+    map: ModuleMap | None
+    exact: bool
+
+    @property
+    def suits_workers(self) -> bool:
+        return not (self.noise or self.map or self.exact or self.choice.renumbers_steps)
+
+
+def make_plan(
+    target: Dump,
+    reference: Dump,
+    *,
+    noise: Dump | None = None,
+    map: MapSource | None = None,
+    exact: bool = False,
+    steps: Wanted = None,
+    ranks: Wanted = None,
+    reference_steps: Wanted = None,
+    reference_ranks: Wanted = None,
+) -> Plan:
+    if exact and noise is not None:
+        raise ConfigError("`exact` allows no variation, and `noise` allows some. Give only one of them.")
+    mine, theirs, healthy = load(target), load(reference), None if noise is None else load(noise)
+    if len({run.header().summary_version for run in (mine, theirs, healthy or mine)}) > 1:
+        raise DumpError("The dumps define their summaries differently. Record them with one release of npu_probe.")
+    choice = Choice(mine, theirs, steps, ranks, reference_steps, reference_ranks)
+    if healthy is not None:
+        _check_noise(healthy, mine, choice)
+    return Plan(mine, theirs, choice, healthy, None if map is None else ModuleMap(map), exact)
+
+
+def _noise_rank(noise: Run, rank: int, choice: Choice) -> int:
+    return noise.ranks[0] if len(noise.ranks) == len(choice.ranks) == 1 else choice.ranks[rank]
+
+
+def _check_noise(noise: Run, target: Run, choice: Choice) -> None:
+    remedy = "Record a second healthy run as you did the reference."
+    if noise.path.resolve() == target.path.resolve():
+        raise ConfigError(f"`noise` is the target itself, which would excuse every difference. {remedy}")
+    if noise.header().config.get("task") == "structure":
+        raise DumpError(f"The noise run {noise.path} holds only structure. {remedy}")
+    for rank, steps in choice.steps.items():
+        other = _noise_rank(noise, rank, choice)
+        if absent := sorted({*steps.values()} - {*noise.steps_of(other)}):
+            raise DumpError(f"The noise run {noise.path} has no step {some(absent)} on rank {other}. {remedy}")
+
+
+class Steps:
+    """Steps must come in order. With `catch_up`, those left out are read too, for how far they moved the weights."""
+
+    def __init__(self, plan: Plan, observers: Sequence[Observer] = (), catch_up: bool = False) -> None:
+        self.diverged_before: list[int] = []  # steps that were left out, and have culprits
+        self._plan, self._observers = plan, observers
+        self._drifts = {rank: Drift() for rank in plan.choice.ranks}
+        self._skipped = {rank: list(steps) for rank, steps in plan.choice.skipped.items() if catch_up}
+
+    def compare(self, step: int) -> Iterator[StepResult]:
+        for rank, steps in self._plan.choice.steps.items():
+            if step in steps:
+                self._catch_up(rank, step)
+                yield self._compare(rank, step, steps[step], self._observers)
+
+    def _catch_up(self, rank: int, step: int) -> None:
+        skipped = self._skipped.get(rank, [])
+        while skipped and skipped[0] < step:
+            earlier = skipped.pop(0)
+            if self._compare(rank, earlier, earlier, ()).culprits:
+                self._drifts[rank] = Drift()  # what a bug has moved is no rounding
+                self.diverged_before.append(earlier)
+                skipped.clear()
+
+    def _compare(self, rank: int, step: int, their_step: int, observers: Sequence[Observer]) -> StepResult:
+        plan, their_rank = self._plan, self._plan.choice.ranks[rank]
+        mine, theirs = list(plan.target.records(step, rank)), list(plan.reference.records(their_step, their_rank))
+        noise = None
+        if plan.noise is not None:
+            noise = list(plan.noise.records(their_step, _noise_rank(plan.noise, rank, plan.choice)))
+        if plan.map is not None:
+            plan.map.apply(theirs, mine)
+            # A noise run may also be a healthy run of the target's model, and then it has the right names.
+            if noise and {record.module for record in noise} != {record.module for record in mine}:
+                plan.map.apply(noise, mine)
+        headers = plan.target.header(rank), plan.reference.header(their_rank)
+        result = compare_step(
+            mine, theirs, headers, self._drifts[rank], exact=plan.exact, noise=noise, detailed=bool(observers)
+        )
+        for observer in observers:
+            observer.add(ComparedStep(step, rank, mine, theirs, result))
+        return result
