@@ -18,12 +18,17 @@ _DEEPEST = 6
 _LONGEST_LIST = 64
 _LONGEST_TEXT = 200
 _ARRAY_TYPES = "?bBhHiIlLqefdFD"  # those that torch has too
+_INTEGER = {int}
 _SCALARS = (bool, int, float, str, type(None))
+_SEQUENCES = (list, tuple)
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
 
 
 def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: int = 0) -> None:
-    if isinstance(item, torch.Tensor):
+    kind = type(item)
+    if kind is list and len(item) <= _LONGEST_LIST and _INTEGER.issuperset(map(type, item)) and item:  # a shape
+        plain[path] = item.copy()
+    elif isinstance(item, torch.Tensor):
         tensors.append((path, item))
     elif is_plain(item) or depth == _DEEPEST:
         plain[path] = to_json(item)
@@ -56,14 +61,14 @@ def _from_array(array: "np.ndarray[Any, Any]") -> torch.Tensor:
 
 
 def is_plain(item: Any) -> bool:
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         return all(isinstance(member, _SCALARS) for member in item)
     return isinstance(item, _SCALARS)
 
 
 def to_json(item: Any) -> Any:
     """An object that we cannot look into becomes its class name in angle brackets. Its own code never runs."""
-    if item is None or type(item) is bool:
+    if item is None or type(item) is bool or (type(item) is int and -(2**63) <= item < 2**64):
         return item
     if isinstance(item, enum.Enum):
         return f"{type(item).__name__}.{item.name}"

@@ -75,7 +75,7 @@ class ThreadState:
         self.keeps_mode = False  # the dispatch mode stays also between root calls
         self.backward_depth = 0
         self.view_write: Origin | None = None
-        self._next_node = internals.next_node_number()  # each thread numbers its nodes from 0
+        self.next_node = internals.next_node_number()  # each thread numbers its nodes from 0
         self._origins: dict[int, Origin] = {}
         self._older_origins: dict[int, Origin] = {}
 
@@ -83,16 +83,13 @@ class ThreadState:
     def in_optimizer(self) -> bool:
         return self.updating and not (self.called_model and torch.is_grad_enabled())
 
-    def has_new_nodes(self) -> bool:
-        return internals.next_node_number() != self._next_node
-
     def skip_new_nodes(self) -> None:
-        self._next_node, self.view_write = internals.next_node_number(), None
+        self.next_node, self.view_write = internals.next_node_number(), None
 
     def claim_new_nodes(self, origin: Origin) -> None:
         """Autograd makes a node before its operator reaches us, and a custom Function's before its first operator."""
-        first, self._next_node = self._next_node, internals.next_node_number()
-        for number in range(max(first, self._next_node - _NODES_PER_GENERATION), self._next_node):
+        first, self.next_node = self.next_node, internals.next_node_number()
+        for number in range(max(first, self.next_node - _NODES_PER_GENERATION), self.next_node):
             late = self.view_write is not None and number < first + _NODES_AFTER_VIEW_WRITE
             self._origins[number] = self.view_write if late and self.view_write else origin
         self.view_write = None

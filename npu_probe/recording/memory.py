@@ -1,18 +1,20 @@
 """What we know about each live storage. No tensor or storage is kept alive for it."""
 
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from npu_probe.storage.format import ValueLine
-from npu_probe.storage.geometry import extent, is_dense
+from npu_probe.storage.geometry import extent, footprint, is_dense, walk
 
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]  # offset, shape, stride, dtype
 _MOST_TRACKED_ELEMENTS = 2**26
+_REMEMBERED_GEOMETRIES = 4096  # a model uses the same few again and again
 
 
 class Known:
@@ -33,9 +35,23 @@ class Known:
         self.version = -1
 
 
+@functools.lru_cache(_REMEMBERED_GEOMETRIES)
 def byte_range(geometry: Geometry) -> tuple[int, int]:
     offset, shape, stride, dtype = geometry
     return offset * dtype.itemsize, (offset + extent(shape, stride)) * dtype.itemsize
+
+
+@functools.lru_cache(_REMEMBERED_GEOMETRIES)
+def relation(view: Geometry, base: Geometry) -> Literal["same order", "other order", "part", "outside"]:
+    """What a view holds of its base's elements."""
+    (start, end), (base_start, base_end) = byte_range(view), byte_range(base)
+    if start < base_start or end > base_end:
+        return "outside"
+    if start == base_start and walk(view[1], view[2]) == walk(base[1], base[2]):
+        return "same order"
+    return (
+        "other order" if start == base_start and footprint(view[1], view[2]) == footprint(base[1], base[2]) else "part"
+    )
 
 
 class Unwritten:

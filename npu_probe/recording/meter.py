@@ -18,7 +18,9 @@ from npu_probe.summary.measure import PendingSummary, Placement, summarize
 from npu_probe.summary.model import Summary
 from npu_probe.summary.transfer import Snapshot, snapshot
 
-_DTYPE_NAMES = {dtype: str(dtype)[len("torch.") :] for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_REAL_DTYPE_NAMES = {
+    d: str(d)[len("torch.") :] for d in vars(torch).values() if isinstance(d, torch.dtype) and not d.is_complex
+}
 
 
 def host_address(tensor: torch.Tensor) -> int:
@@ -45,6 +47,7 @@ class Meter:
     ) -> None:
         self._writer = writer
         self.note = note
+        self.saw_complex = False
         self.next_id: Callable[[], int] = next_id or itertools.count().__next__
         self._structure_only = config.task == "structure"
         self._max_tensor_bytes = config.max_tensor_bytes
@@ -53,7 +56,9 @@ class Meter:
         """A value that is not queued yet: pass it on to `unmeasured` or `measure`."""
         offset, shape, stride, dtype = geometry
         device = "cpu" if tensor.is_cpu else str(tensor.device)
-        name = _DTYPE_NAMES.get(dtype) or str(dtype)
+        name = _REAL_DTYPE_NAMES.get(dtype)
+        if name is None:
+            name, self.saw_complex = str(dtype).removeprefix("torch."), True
         return Known(ValueLine(self.next_id(), shape, name, device, stride, offset), role)
 
     def unmeasured(self, known: Known, status: str, reason: str | None = None) -> Known:
@@ -86,13 +91,14 @@ class Meter:
             self._writer.put(Unfinished(line, summary, copy))
         return known
 
-    def fingerprint(self, tensor: torch.Tensor, geometry: Geometry) -> str | None:
+    def fingerprint(self, tensor: torch.Tensor, geometry: Geometry, same_start: bool = False) -> str | None:
         """Of any part of a CPU tensor's storage. None where the answer would mean waiting for a device."""
         address = host_address(tensor)
         if not address or self._structure_only:
             return None
         offset, shape, stride, dtype = geometry
-        address += offset * dtype.itemsize - int(tensor.storage_offset()) * tensor.itemsize
+        if not same_start:
+            address += offset * dtype.itemsize - int(tensor.storage_offset()) * tensor.itemsize
         found = native.fingerprint_memory(address, dtype, shape, stride)
         if found is None and dtype is tensor.dtype:
             with internals.unobserved():
@@ -101,7 +107,7 @@ class Meter:
         return found
 
     def _summarize(self, tensor: torch.Tensor, line: ValueLine) -> Summary | PendingSummary:
-        placement = _placement(line.shard)
+        placement = None if line.shard is None else _placement(line.shard)
         if placement is None and (address := host_address(tensor)):
             summary = native.summarize_memory(address, tensor.dtype, tensor.shape, tensor.stride())
             if summary is not None:
@@ -110,5 +116,7 @@ class Meter:
             return summarize(tensor, placement)
 
     def _snapshot(self, tensor: torch.Tensor, size: int) -> Snapshot:
+        if native.AVAILABLE and host_address(tensor):  # the copy runs no operator
+            return self._writer.take_snapshot(size, lambda: snapshot(tensor))
         with internals.unobserved():
             return self._writer.take_snapshot(size, lambda: snapshot(tensor))

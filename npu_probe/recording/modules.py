@@ -4,6 +4,7 @@ Global hooks would miss keyword inputs and whatever the user's own hooks change.
 switch off fused fast paths, and follow the model into copies and pickles.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +31,18 @@ class ModuleSource:
         self._recorder = recorder
         self._stepper = stepper
         self._gradients = gradients
+        self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
         self._records_modules = recorder.config.level in ("mix", "L0")
         recorder.before_step_ends.append(recorder.values.arrivals.end_step)
 
     def install(self) -> Callable[[], None]:
-        original, recorder, observe = nn.Module.__call__, self._recorder, self._observe
+        original, recorder, observe, roots = nn.Module.__call__, self._recorder, self._observe, self._in_root
 
         @internals.hide_from_dynamo(callees_too=False)
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # The first test is all that Dynamo sees, if it traces this. The others cover code that it runs.
+            if torch.compiler.is_dynamo_compiling() or (not recorder.live and threading.get_ident() in roots):
+                return original(module, *args, **kwargs)
             if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or recorder.closed:
                 return original(module, *args, **kwargs)
             return observe(original, module, args, kwargs)
@@ -64,11 +68,13 @@ class ModuleSource:
             return self.record(original, module, named, args, kwargs)
         self._stepper.before_root_call(named.path)
         thread.inside_root = True
+        self._in_root.add(threading.get_ident())
         try:
             self._begin_root(module)
             return self.record(original, module, named, args, kwargs)
         finally:
             thread.inside_root = False
+            self._in_root.discard(threading.get_ident())
             recorder.sync_mode()
 
     def _begin_root(self, module: nn.Module) -> None:
@@ -157,12 +163,15 @@ class ModuleSource:
         for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(module), strict=True):
             for name, tensor in tensors.items():
                 if tensor is not None:
-                    recorder.values.name_constant(tensor, role, join(named.path, name))
                     if role == "buffer" and not nn.parameter.is_lazy(tensor):
                         given.append((len(call.inputs), tensor, internals.version(tensor)))
-                    call.inputs.append((name, recorder.values.read(tensor, role, choice), role, False))
-        for name, attribute in vars(module).items():
-            if name[0] != "_" and is_plain(attribute):
+                    known = recorder.values.read_constant(tensor, role, choice, join(named.path, name))
+                    call.inputs.append((name, known, role, False))
+        attributes = vars(module)
+        if named.attribute_count != len(attributes):
+            named.attribute_count, named.attribute_names = len(attributes), [n for n in attributes if n[0] != "_"]
+        for name in named.attribute_names:
+            if name in attributes and is_plain(attribute := attributes[name]):
                 call.arguments[f"self.{name}" if name in call.arguments else name] = to_json(attribute)
         return call, edges
 
@@ -187,9 +196,11 @@ class ModuleSource:
     def _add_writes(self, call: Call, choice: Choice, given: Given, outputs: Tensors) -> None:
         """Inputs and buffers that the call changed in place are results too."""
         changed = {index for index, tensor, version in given if internals.version(tensor) != version}
+        if not changed:
+            return
         # Batch norm bumps only the version of its counter.
         every_buffer = any(call.inputs[index][2] == "buffer" for index in changed)
-        for index, tensor, _ in given if changed else ():
+        for index, tensor, _ in given:
             path, before, role, _ = call.inputs[index]
             if index in changed or (every_buffer and role == "buffer"):
                 call.inputs[index] = (path, before, role, True)
@@ -200,5 +211,5 @@ class ModuleSource:
 
 def _claim_nodes(thread: ThreadState, frame: Frame | None) -> None:
     """Nodes that no operator has claimed belong to the module itself: a custom Function may run none."""
-    if thread.has_new_nodes():
+    if internals.next_node_number() != thread.next_node:
         thread.claim_new_nodes(Origin(frame, frame.id, frame.source, frame.root) if frame else Origin(*[None] * 4))

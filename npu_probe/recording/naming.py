@@ -41,12 +41,14 @@ def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class Named:
-    __slots__ = ("always", "argument_names", "mutes", "op", "path", "reference")
+    __slots__ = ("always", "argument_names", "attribute_count", "attribute_names", "mutes", "op", "path", "reference")
 
     def __init__(self, module: nn.Module, path: str, reference: "weakref.ref[nn.Module]") -> None:
         self.path = path
         self.op = class_name(module)
         self.argument_names: tuple[str, ...] | None = None
+        self.attribute_count = -1  # when `attribute_names` was worked out
+        self.attribute_names: list[str] = []
         self.reference = reference
         self.always = False  # the user asked for it, so it is recorded at any level
         self.mutes = False  # nothing inside it is recorded

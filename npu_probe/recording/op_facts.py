@@ -7,6 +7,7 @@ import torch
 from npu_probe.recording import torch_internals as internals
 
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
 _RESIZERS = {"resize_", "resize_as_"}
 # They take only the shape, dtype or device of their first argument.
 _SHAPE_READERS = {
@@ -53,6 +54,8 @@ class OpFacts:
     """The defaults fit any callable, such as a higher-order operator, which has no schema."""
 
     def __init__(self, op: Any) -> None:
+        self.kernel = internals.kernel_of(op)
+        self.is_simple = False  # for ordinary real tensors, it never conjugates or negates lazily
         self.op = op  # keeps `id(op)` ours
         self.name = f"higher_order.{getattr(op, '__name__', type(op).__name__)}"
         self.argument_names: tuple[str, ...] = ()
@@ -110,6 +113,8 @@ class OpFacts:
             self.tracks_versions = name.startswith("_foreach_")
         else:
             self.tracks_versions = not self.is_view and internals.is_composite(op)
+        known_simple = self.is_view or torch.Tag.pointwise in op.tags or name in _SIMPLE
+        self.is_simple = bool(name) and known_simple and not self.tracks_versions and not internals.is_composite(op)
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.flags += ("random",)
         if name in _OTHER_FORMULA_OPS:

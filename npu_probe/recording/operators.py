@@ -72,8 +72,10 @@ class OperatorMode(internals.TorchDispatchMode):
                 result = catcher.run(func, args, kwargs)
             elif self._kernels is not None and opened is not None and opened.call is not None:
                 result = self._kernels.run(facts, args, kwargs)
+            elif facts.is_simple and opened is not None and _has_only_real_inputs(opened, recorder):
+                result = facts.kernel(*args, **kwargs)  # the guards below take longer than most small operators
             else:
-                result = internals.call_faithfully(func, args, kwargs, facts.tracks_versions)
+                result = internals.call_faithfully(facts.kernel, args, kwargs, facts.tracks_versions)
         except Exception:
             if opened is not None and opened.call is not None:
                 opened.call.flags += ("raised",)
@@ -105,12 +107,23 @@ class OperatorMode(internals.TorchDispatchMode):
         names = facts.argument_names or map(str, range(len(args)))
         written: Tensors = []
         arguments = (*zip(names, args, strict=False), *kwargs.items())
-        launch, overwritten, arrivals = None, facts.overwritten, recorder.values.arrivals
+        values = recorder.values
+        launch, overwritten, arrivals = None, facts.overwritten, values.arrivals
         if facts.collective is not None:
             launch = self._collectives.begin(facts, args, kwargs)
             call.collective, overwritten = launch.collective, launch.overwritten
             arguments = tuple(launch.arguments.items())
+        only_reads = wanted and not (facts.written or arrivals.flights or launch)
         for name, argument in arguments:
+            if only_reads:  # the common signatures need no flattening
+                kind = type(argument)
+                if kind is torch.Tensor or kind is torch.nn.Parameter:
+                    known = (values.glance if name in facts.glanced else values.read)(argument, role, choice)
+                    call.inputs.append((name, known, known.role, False))
+                    continue
+                if kind is int or kind is bool:
+                    call.arguments[name] = argument
+                    continue
             writes = name in facts.written
             may_be_in_flight = arrivals.flights and (writes or name not in facts.glanced)
             if not (wanted or writes or may_be_in_flight):
@@ -153,7 +166,7 @@ class OperatorMode(internals.TorchDispatchMode):
                     frame, _, _, call.root = recorder.origin_of(thread, node)
             elif frame is None and thread.in_optimizer:
                 call.phase = "optimizer"
-            if frame is not None and (parent := frame.nearest_recorded()) is not None:
+            if frame is not None and (parent := frame if frame.id is not None else frame.nearest_recorded()):
                 call.parent = parent.id
         else:
             frame, call.forward, source, call.root = recorder.origin_of(thread, node)
@@ -163,9 +176,9 @@ class OperatorMode(internals.TorchDispatchMode):
         if frame is not None:
             call.module, call.call, call.root = frame.path, frame.call, frame.root
             call.flags += frame.flags
-        if thread.has_new_nodes():
+        if internals.next_node_number() != thread.next_node:
             thread.claim_new_nodes(Origin(frame, call.id, source, call.root))
-        if "intrusive" in call.flags:
+        if call.flags and "intrusive" in call.flags:
             what = call.node or call.op
             recorder.note(
                 f"Under L1 and mix, torch computes {what} by another formula, which may change its last bits."
@@ -183,7 +196,9 @@ class OperatorMode(internals.TorchDispatchMode):
             return
         role = "gradient" if call.phase == "backward" else "activation"
         results: Tensors = []
-        if result is not None:
+        if type(result) is torch.Tensor:
+            results = [("output", result)]
+        elif result is not None:
             split(result, "output", results, call.returned)
         for path, tensor in results[: facts.kept_results]:
             if opened.written and any(tensor is other for _, other in opened.written):
@@ -223,6 +238,10 @@ class OperatorMode(internals.TorchDispatchMode):
             values.arrivals.listen(flight)
         if call is not None:
             self._recorder.emit(call, opened.source, opened.step)
+
+
+def _has_only_real_inputs(opened: OpenCall, recorder: Recorder) -> bool:
+    return opened.call is not None and recorder.values.all_ordinary and not recorder.meter.saw_complex
 
 
 def _unwraps_itself(types: tuple[type, ...]) -> bool:

@@ -88,6 +88,7 @@ class Probe:
         self._undo.callback(patch_when_used())
         if self.config.level in ("mix", "L1", "L2"):
             recorder.mode = OperatorMode(recorder)
+            self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
         recorder.thread().keeps_mode = True
         recorder.open_step(self.first_step)
         self._undo.callback(DeviceGraphs(recorder, self._stepper).install())

@@ -11,6 +11,7 @@ from npu_probe.storage.format import Shard
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_DENSIFIED_ELEMENTS = 2**24
+_ordinary_keys: dict[int, bool] = {}
 
 
 class Readable(NamedTuple):
@@ -23,10 +24,12 @@ class Readable(NamedTuple):
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """The common case: the memory holds the values, as the strides say."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (
+    if type(tensor) not in _PLAIN_TYPES:
+        return False
+    keys = internals.dispatch_keys(tensor).raw_repr()  # they decide all that is asked below, in one call
+    ordinary = _ordinary_keys.get(keys)
+    if ordinary is None:
+        ordinary = _ordinary_keys[keys] = tensor.layout is torch.strided and not (
             tensor.is_meta
             or tensor.is_nested
             or tensor.is_quantized
@@ -35,7 +38,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
             or internals.is_zero_tensor(tensor)
             or internals.is_transform_wrapper(tensor)
         )
-    )
+    return ordinary
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from npu_probe.recording.patching import patch
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
@@ -28,6 +30,9 @@ is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorc
 unwrap_transform: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+
+
+dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys  # `raw_repr()` of it is an integer
 
 
 def node_number(node: Any) -> int:
@@ -71,6 +76,25 @@ def written_arguments(op: OpOverload) -> set[str]:
 def is_composite(op: OpOverload) -> bool:
     name = op.name()
     return bool(_C._dispatch_has_kernel(name) and op.has_kernel_for_dispatch_key(_KEY.CompositeImplicitAutograd))
+
+
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """Calls the operator without the Python frame of `OpOverload.__call__`."""
+    kernel: Callable[..., Any] = op._op if type(op) is OpOverload else op
+    return kernel
+
+
+def admit_higher_order_operators(mode: type) -> Callable[[], None]:
+    """torch 2.7 wants a rule for each such operator and mode, and raises without. Returns the undo."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return lambda: None
+    original = HigherOrderOperator.dispatch
+
+    def dispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        op.python_key_table.setdefault(mode, lambda own, *a, **k: own.__torch_dispatch__(op, (), a, k))
+        return original(op, *args, **kwargs)
+
+    return patch(HigherOrderOperator, "dispatch", dispatch)
 
 
 def call_faithfully(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], track_versions: bool) -> Any:

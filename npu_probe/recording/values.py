@@ -4,16 +4,18 @@ NumPy, `.data` and hand-written kernels write without a trace, so an activation 
 reads it. Parameters and buffers are trusted until the step ends or we see a write.
 """
 
+import functools
+
 import torch
 
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arrivals import Arrivals, Flight
-from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range
+from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range, relation
 from npu_probe.recording.meter import Meter, host_address
 from npu_probe.recording.readable import Readable, is_ordinary, make_readable, shape_of
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
-from npu_probe.storage.geometry import extent, footprint, is_dense, walk
+from npu_probe.storage.geometry import extent, is_dense
 
 _WHOLLY_SAMPLED = 4096
 _SAMPLES = 64
@@ -48,16 +50,14 @@ class Values:
         self._sees_writes = sees_writes
         self.forget = self.memories.forget_values
         self.arrivals = Arrivals(meter)
+        self.all_ordinary = True  # no tensor so far was lazily negated or otherwise unusual
 
     def close(self) -> None:
         self.arrivals.close()
         self.memories.clear()
 
     def name_constant(self, tensor: torch.Tensor, role: str, name: str) -> None:
-        place = self._place(tensor)
-        if isinstance(place, Place):
-            place.memory.role = role
-            place.memory.names.setdefault(place.geometry[0], name)
+        _name(self._place(tensor), role, name)
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         place = self._place(tensor)
@@ -70,7 +70,23 @@ class Values:
 
         A module names itself as `producer` of whatever is new in its result. With `doubt`, a constant is checked too.
         """
+        return self._read(tensor, self._place(tensor), role, choice, producer, doubt)
+
+    def read_constant(self, tensor: torch.Tensor, role: str, choice: Choice, name: str) -> Known:
+        """Name a parameter or buffer, and read it."""
         place = self._place(tensor)
+        _name(place, role, name)
+        return self._read(tensor, place, role, choice, None, False)
+
+    def _read(
+        self,
+        tensor: torch.Tensor,
+        place: Place | Readable,
+        role: str,
+        choice: Choice,
+        producer: int | None,
+        doubt: bool,
+    ) -> Known:
         if not isinstance(place, Place):
             return self._untracked(tensor, place, role, choice, producer)
         memory = place.memory
@@ -82,7 +98,8 @@ class Values:
             flight := self.arrivals.carrying(place.tensor, place.unwaited)
         ):
             return self._expect(place, known, role, choice, memory.writer if producer is None else producer, flight)
-        if known is not None and (known.saved or not choice.save) and not doubt and self._is_trusted(place, known):
+        usable = known is not None and (known.saved or not choice.save)
+        if usable and known and memory.role is not None and not doubt and self._is_trusted(place, known):
             return known
         status = fmt.MEASURED if memory.unwritten is None else self._unwritten_status(place, memory.unwritten)
         if status == fmt.UNINITIALISED:
@@ -95,9 +112,9 @@ class Values:
             return self._measure(place, fresh, choice)
         if (
             known.fingerprint is not None
-            and (known.saved or not choice.save)
+            and usable
             and place.holds(place.geometry)
-            and self._meter.fingerprint(place.tensor, place.geometry) == known.fingerprint
+            and self._meter.fingerprint(place.tensor, place.geometry, True) == known.fingerprint
         ):
             return known
         return self._read_again(place, known, status, choice, producer)
@@ -109,8 +126,8 @@ class Values:
             return self._untracked(tensor, place, role, choice, None)
         known = place.memory.values.get(place.geometry)
         # Only through the parameter itself: FSDP takes views of its memory while that is newly allocated and unfilled.
-        if isinstance(tensor, torch.nn.Parameter) and (known is None or known.base is None):
-            return self.read(tensor, role, choice)  # once a step, and its views then borrow the summary
+        if _is_parameter(tensor) and (known is None or known.base is None):
+            return self._read(tensor, place, role, choice, None, False)  # once a step; its views borrow the summary
         return known or self._unread(place, role, fmt.DEFERRED, place.memory.writer)
 
     def destination(self, tensor: torch.Tensor, role: str) -> Known:
@@ -175,22 +192,25 @@ class Values:
         place = self._place(tensor)
         if not isinstance(place, Place):
             return self._untracked(tensor, place, role, choice, producer)
-        base = viewed.base or viewed
-        line, (offset, shape, stride, dtype) = base.line, place.geometry
-        base_geometry = (line.offset, line.shape, line.stride, dtype)
         if not place.memory.values:
             return self.produce(tensor, role, choice, producer)
-        start, end = byte_range(place.geometry)
-        if place.memory.values.get(base_geometry) is not base or not _inside(start, end, base_geometry):
-            return self._unread(place, role, fmt.DEFERRED, producer)  # another dtype, or outside its base
-        known = self._new(place, base.role, producer)
-        known.base, known.line.base, known.line.name = base, base.id, line.name
-        known.saved = base.saved
-        if offset == line.offset and base.measured:
-            if walk(shape, stride) == walk(line.shape, line.stride):
-                known.borrows, known.fingerprint = True, base.fingerprint
-            else:
-                known.borrows = footprint(shape, stride) == footprint(line.shape, line.stride)
+        base = viewed.base or viewed
+        line = base.line
+        base_geometry = (line.offset, line.shape, line.stride, place.geometry[3])
+        holds = relation(place.geometry, base_geometry) if place.memory.values.get(base_geometry) is base else "outside"
+        if holds == "outside":  # or of another dtype
+            return self._unread(place, role, fmt.DEFERRED, producer)
+        known = self._meter.describe(place.tensor, place.geometry, base.role)
+        known.base, known.saved, known.version = base, base.saved, base.version
+        known.line.producer, known.line.shard, known.line.base, known.line.name = (
+            producer,
+            place.shard,
+            base.id,
+            line.name,
+        )
+        known.borrows = base.measured and holds != "part"
+        if holds == "same order":
+            known.fingerprint = base.fingerprint
         if place.geometry != base_geometry:
             place.memory.values[place.geometry] = known
         return self._meter.unmeasured(known, fmt.VIEW)
@@ -198,6 +218,7 @@ class Values:
     def _place(self, tensor: torch.Tensor) -> Place | Readable:
         if is_ordinary(tensor):
             return Place(tensor, self.memories)
+        self.all_ordinary = False
         try:
             with internals.unobserved():
                 readable = make_readable(tensor)
@@ -210,7 +231,7 @@ class Values:
 
     def _new(self, place: Place, role: str, producer: int | None) -> Known:
         memory = place.memory
-        if memory.role is None and isinstance(place.tensor, torch.nn.Parameter):
+        if memory.role is None and _is_parameter(place.tensor):
             memory.role = "parameter"
         known = self._meter.describe(place.tensor, place.geometry, memory.role or role)
         known.line.producer, known.line.shard = producer, place.shard
@@ -242,7 +263,7 @@ class Values:
         return known
 
     def _is_trusted(self, place: Place, known: Known) -> bool:
-        if place.memory.role is None or not (known.measured or known.borrows):
+        if not (known.measured or known.borrows):
             return False
         if self._sees_writes:
             return known.base is not None or known.version == internals.version(place.tensor)
@@ -252,11 +273,8 @@ class Values:
 
     def _sample(self, place: Place) -> str | None:
         """Shows at L0 a write through `.data` that changes a parameter throughout, without reading all of it."""
-        offset, shape, stride, dtype = place.geometry
-        count = extent(shape, stride)
-        step = 1 if count <= _WHOLLY_SAMPLED else count // _SAMPLES | 1  # odd, so that it is not always one column
-        sample = (offset, ((count + step - 1) // step,), (step,), dtype)
-        return self._meter.fingerprint(place.tensor, sample) if place.holds(sample) else None
+        sample = _sampled(place.geometry)
+        return self._meter.fingerprint(place.tensor, sample, True) if place.holds(sample) else None
 
     def _read_again(self, place: Place, known: Known, status: str, choice: Choice, producer: int | None) -> Known:
         """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""
@@ -314,6 +332,20 @@ class Values:
         return self._meter.measure(known, readable.tensor, choice)
 
 
-def _inside(start: int, end: int, geometry: Geometry) -> bool:
-    outer_start, outer_end = byte_range(geometry)
-    return outer_start <= start and end <= outer_end
+@functools.lru_cache(1024)
+def _sampled(geometry: Geometry) -> Geometry:
+    offset, shape, stride, dtype = geometry
+    count = extent(shape, stride)
+    step = 1 if count <= _WHOLLY_SAMPLED else count // _SAMPLES | 1  # odd, so that it is not always one column
+    return offset, ((count + step - 1) // step,), (step,), dtype
+
+
+def _name(place: Place | Readable, role: str, name: str) -> None:
+    if isinstance(place, Place):
+        place.memory.role = role
+        place.memory.names.setdefault(place.geometry[0], name)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    kind = type(tensor)  # `isinstance` alone would run Parameter's metaclass, which is Python
+    return kind is torch.nn.Parameter or (kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter))

@@ -76,7 +76,7 @@ class Collective(msgspec.Struct, omit_defaults=True, frozen=True):
     ranks: tuple[int, ...] = ()
 
 
-class Line(msgspec.Struct, tag_field="type", omit_defaults=True):
+class Line(msgspec.Struct, tag_field="type", omit_defaults=True, gc=False):
     """One line of a JSONL file."""
 
 

@@ -29,7 +29,7 @@ class Unfinished(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The memory that this holds, on the host and on the device."""
-        return sum(part.nbytes for part in (self.summary, self.snapshot) if part is not None)
+        return (self.summary.nbytes if self.summary else 0) + (self.snapshot.nbytes if self.snapshot else 0)
 
 
 # A callable runs on the writer's thread, once everything queued before it is on disk.
@@ -60,7 +60,10 @@ class Writer:
         if self._closing and threading.current_thread() is not self._thread:
             return
         self._items.append(item)
-        if type(item) is Unfinished:
+        if type(item) is not Unfinished:
+            if len(self._items) <= self._most_lines:
+                return
+        else:
             # Counted here, not where the copy is made: one that an interrupt keeps from the queue must hold no room.
             with self._room:
                 self._tensor_bytes += item.nbytes
@@ -71,7 +74,8 @@ class Writer:
 
     def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot:
         """Wait until the queue has room for `size` bytes, and only then make the copy. Queue it next."""
-        self._wait_until(lambda: self._tensor_bytes <= 0 or self._tensor_bytes + size <= self._tensor_budget)
+        if self._tensor_bytes + size > self._tensor_budget:
+            self._wait_until(lambda: self._tensor_bytes <= 0 or self._tensor_bytes + size <= self._tensor_budget)
         return make()
 
     def note(self, message: str, lost: bool = False) -> None:
@@ -114,15 +118,17 @@ class Writer:
         batch: list[Line | Unfinished] = []
         callbacks: list[Callable[[], object]] = []
         size = 0
-        while len(batch) + len(callbacks) < most and size < TENSOR_FILE_BYTES:
+        for _ in range(most):
             item = self._items.popleft()
-            if isinstance(item, Unfinished):
-                size += item.nbytes
-            if isinstance(item, Line | Unfinished):
+            if isinstance(item, Line):
                 batch.append(item)
+            elif isinstance(item, Unfinished):
+                batch.append(item)
+                if (size := size + item.nbytes) >= TENSOR_FILE_BYTES:
+                    break
             else:
                 callbacks.append(item)
-            del item
+        del item
         count = len(batch) + len(callbacks)
         self._guarded(lambda: self._write(batch))
         batch.clear()  # the copies are freed before their room is given back
@@ -134,7 +140,7 @@ class Writer:
         return count
 
     def _write(self, batch: list[Line | Unfinished]) -> None:
-        self._collect_summaries([item for item in batch if isinstance(item, Unfinished) and item.summary is not None])
+        self._collect_summaries([item for item in batch if type(item) is Unfinished and item.summary is not None])
         lines: list[Line] = []
         try:
             for item in batch:
