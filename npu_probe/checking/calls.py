@@ -13,6 +13,7 @@ import torch
 from npu_probe.checking import operators
 from npu_probe.checking.outcome import UncheckedError
 from npu_probe.checking.references import Reference, reference_of
+from npu_probe.storage.format import REGION
 
 Tensors = dict[str, torch.Tensor]  # by argument path, such as `tensors.0` or `output.1`
 
@@ -42,6 +43,8 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
         return
     if "random" in flags and not ("attention" in op and not arguments.get("dropout_p")):
         raise UncheckedError("random", "random")
+    if op == REGION:
+        raise UncheckedError("fused", "the operators in it have no records of their own")
     if not op.startswith("aten."):
         raise UncheckedError("no_reference", "no reference; see npu_probe.register_reference and --references")
     if not operators.is_allowed(op):
@@ -72,6 +75,8 @@ def run(call: Call, inputs: Tensors, in_float64: bool = True) -> Tensors:
     }
     arguments = _nested({**inputs, **plain})
     if reference is None:
+        if call.op.endswith("rms_norm.default") and arguments.get("eps") is None:  # its default follows the dtype
+            arguments["eps"] = torch.finfo(torch.promote_types(call.inputs["input"].dtype, torch.float32)).eps
         _require_indices_inside(call.op, arguments)
         result = op(**arguments)
     else:

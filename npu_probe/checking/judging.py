@@ -15,8 +15,7 @@ from npu_probe.storage.geometry import extent, is_dense, is_row_major
 
 _MOST_TRIALS = 8
 _HOPELESS = 0.5  # where this much error is allowed, a pass would mean nothing
-_MOST_EXCUSED = 8  # times the allowed error, if torch's own CPU kernel is as far off
-_GROSS = 0.25
+_GROSS = 0.25  # beyond this, an error is no matter of precision
 _LARGE = 2**20  # elements; an exact result from so many is a copy or a lookup, and not worth perturbing
 
 
@@ -116,7 +115,7 @@ class _Trial:
             return False
         if gauge.is_discrete:
             return torch.equal(own, self._actual[path])
-        return gauge.error <= min(_MOST_EXCUSED * gauge.allowed, 2 * Gauge(own, self._expected[path], self._unit).error)
+        return gauge.error <= min(_GROSS, 2 * Gauge(own, self._expected[path], self._unit).error)
 
     def _failure(self, path: str, gauge: Gauge) -> Outcome:
         call, actual, expected = self._call, self._actual[path], self._expected[path]

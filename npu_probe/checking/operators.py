@@ -31,18 +31,20 @@ _FAMILIES = """
     new_zeros new_ones new_full
     add sub rsub mul div floor_divide pow sqrt rsqrt reciprocal neg abs sign exp log lerp addcmul addcdiv
     maximum minimum clamp_min clamp_max eq ne lt le gt ge polar complex fft_r2c fft_c2r fft_c2c
+    layer_norm group_norm batch_norm rms_norm conv1d conv2d conv3d conv_transpose2d scaled_dot_product_attention
+    einsum outer cross_entropy_loss nll_loss_nd max_pool2d pad type_as _and_ _or_ _xor_ histc fused_adam fused_adamw
 """
 _ALLOWED = frozenset(_FAMILIES.split())
 _TAGS = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", torch.Tag.pointwise)}
 _AFFIXES = re.compile(r"^_foreach_|^_|_backward(_data)?|_forward|_$")
 _NO_ARITHMETIC = re.compile(
     r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?_|set_|_unsafe_view|_local_scalar_dense"
-    r"|is_same_size|is_pinned|record_stream|unsafe_split(_with_sizes)?"
+    r"|item|is_nonzero|promote_types|result_type|is_same_size|is_pinned|record_stream|unsafe_split(_with_sizes)?"
 )
 _READS_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+)\.\w+")
 
 # Their meaning depends on the dtype, so float64 would compute something else.
-OWN_DTYPE = frozenset({"nan_to_num", "nextafter"})
+OWN_DTYPE = frozenset({"nan_to_num", "nextafter", "histc"})
 # Where elements tie, any of their positions is right. The number is the default of `dim`.
 POSITIONS = {"topk": -1, "sort": -1, "kthvalue": -1} | dict.fromkeys(
     ("max", "min", "argmax", "argmin", "median", "cummax", "cummin"), None

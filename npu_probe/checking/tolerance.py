@@ -13,7 +13,8 @@ from npu_probe.checking.calls import Call, Tensors, wide
 # because they accumulate in themselves.
 _WIDE_UNITS = {32: 2.0**-16, 64: 2.0**-40}
 _TYPICAL = 0.43  # the root mean square of rounding errors, as a share of their bound
-_MARGIN = 2.0
+_MARGIN = 2.0  # times the rounding of the result: a few roundings in a row are healthy
+_MOVE_MARGIN = 1.25  # times the change that perturbed inputs cause
 _ELEMENT_MARGIN = 16.0
 _MASK = 1e9  # from here up, an element would drown the others in a norm
 _LARGEST_PERTURBED = 1e30  # such a mask absorbs what is added to it, in float64 too
@@ -72,7 +73,7 @@ def _norm(tensor: torch.Tensor) -> float:
 
 
 class Gauge:
-    """One result against its reference. Each perturbed run that it is shown can only widen what is allowed."""
+    """One result against its reference. The perturbed runs that it is shown widen what is allowed."""
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, unit: float) -> None:
         self.is_discrete = not is_inexact(actual)
@@ -91,7 +92,7 @@ class Gauge:
                 self._set_extremes_aside(_real(actual), info.max)
         self._size = _norm(self._without_masks(self._expected))
         self._moves: torch.Tensor | None = None  # of each element, the furthest so far
-        self._move = 0.0
+        self._distances: list[float] = []  # of each perturbed run
         self._distance = _norm(self._without_masks(self._off))
         self.error = math.inf if self.nonfinite else self._relative(self._distance)
 
@@ -114,9 +115,12 @@ class Gauge:
 
     def show(self, result: torch.Tensor) -> None:
         moves = (_real(result) - self._expected).abs_().nan_to_num_(0.0, 0.0)
-        ordinary = self._without_masks(moves)
-        self._move = max(self._move, _norm(ordinary))
+        self._distances.append(_norm(self._without_masks(moves)))
         self._moves = moves if self._moves is None else torch.maximum(self._moves, moves)
+
+    @property
+    def _move(self) -> float:
+        return math.hypot(*self._distances) / math.sqrt(len(self._distances) or 1)
 
     @property
     def sensitivity(self) -> float:
@@ -124,12 +128,10 @@ class Gauge:
 
     @property
     def _allowed_distance(self) -> float:
-        rounding = self._unit * _TYPICAL * self._size
-        if self._distance <= _MARGIN * (rounding + self._move):
-            luck = 1.0
-        else:  # an error that rests on few elements does not average out
-            luck = 1 + 1.5 * (_norm((self._without_masks(self._off) / self._distance).square_()))
-        return _MARGIN * luck * (rounding + self._move) + self._floor * math.sqrt(len(self._off))
+        allowed = _MARGIN * self._unit * _TYPICAL * self._size + _MOVE_MARGIN * self._move
+        if self._distance > allowed:  # an error that rests on few elements does not average out
+            allowed *= 1 + 1.5 * _norm((self._without_masks(self._off) / self._distance).square_())
+        return allowed + self._floor * math.sqrt(len(self._off))
 
     @property
     def allowed(self) -> float:

@@ -48,6 +48,10 @@ def replay(
     run = load(dump)
     if run.header().format != FORMAT_NAME:
         raise DumpError(f"{run.path} is another tool's dump, which lacks arguments. Record with npu_probe.")
+    chosen = [(step, rank) for rank in run.ranks if rank in ranks for step in run.steps_of(rank) if step in steps]
+    if run.steps and not chosen:
+        held = f"steps {run.steps[0]} to {run.steps[-1]} of ranks {run.ranks}"
+        raise ConfigError(f"--steps and --ranks select nothing: {run.path} has {held}. Choose among those.")
     if repro is not None and any(repro.glob("repro_*")):
         raise ConfigError(f"{repro} holds repro scripts already. Remove them, or give another folder.")
     from npu_probe.checking import dumps
@@ -58,7 +62,7 @@ def replay(
         for module in references:
             load_references(module)
         with dumps.bounded_memory(size):
-            for step, rank in ((s, r) for s in run.steps if s in steps for r in run.ranks if r in ranks):
+            for step, rank in sorted(chosen):
                 for record in run.records(step, rank):
                     if outcome := dumps.replay_record(record, run.header(rank).flags, size):
                         tally.add(record, outcome)

@@ -171,6 +171,21 @@ def test_a_dump_cannot_take_all_memory(record, replay):
     assert causes(replay(run, "--max-memory", 0.5), "unchecked") == {("ones", "too_large")}
 
 
+def test_forged_indices_and_collectives_are_not_run(record, replay):
+    gradient, ids = torch.ones(2, 3), torch.tensor([0, 7])
+    run = record(None, lambda: torch.ops.aten.embedding_dense_backward(gradient, ids, 8, -1, True), task="tensor")
+    edit(run, '"num_weights":8', '"num_weights":2')
+    assert replay(run)["unchecked"][0]["cause"] == "argument"
+    edit(run, '"arguments":', '"collective":{"group":"0","sequence":0},"arguments":')
+    assert replay(run)["unchecked"][0]["cause"] == "collective"
+
+
+def test_torchs_own_narrow_sums_are_a_note(record, replay):
+    model, x = nn.Embedding(2, 64).bfloat16(), torch.randn(2048, 64, dtype=torch.bfloat16)
+    report = replay(record(model, lambda: model(torch.arange(2048) % 2).backward(x), task="tensor"))
+    assert report["verdict"] == "rounding" and "embedding_dense_backward" in report["notes"][0]
+
+
 def test_check_keeps_the_run_and_saves_only_failures(record, replay):
     npu_probe.register_reference(kernels.double, lambda x: x * 2 + 0 * torch.rand(()))
 
