@@ -58,7 +58,7 @@ def time_ours(folder: str) -> dict[str, float]:
     from npu_probe import compare
 
     results = []
-    seconds = min(cpu_time(lambda: results.append(compare(*(Path(folder, s) for s in SIDES)))) for _ in range(2))
+    seconds = cpu_time(lambda: results.append(compare(*(Path(folder, side) for side in SIDES))))
     assert results[0].verdict == "rounding", results[0]
     return {"seconds": seconds, "records": results[0].coverage.total // 2}
 
@@ -88,8 +88,10 @@ def in_new_process(job: Callable[..., object], *arguments: object) -> dict[str, 
     if job in (record_theirs, time_theirs):
         variables["PYTHONPATH"] += os.pathsep + str(vendor.msprobe())
     command = [sys.executable, "-m", "benchmarks.compare", job.__name__, *map(str, arguments)]
-    printed = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(printed.splitlines()[-1])
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def measure(label: str, folder: Path, record: Callable[..., None], time: Callable[..., object], *size: int) -> float:

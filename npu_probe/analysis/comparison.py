@@ -116,7 +116,8 @@ def _walk(plan: Plan, ranks: Steps | Workers, progress: Progress | None, observe
             result.notes.append(
                 f"Steps after {step} were not {'judged' if observers else 'compared'}: they inherit its errors."
             )
-    result.recapture = recapture_options(plan, unsettled)
+    with collector_paused():
+        result.recapture = recapture_options(plan, unsettled)
     if result.recapture:
         result.notes.append(recapture_note(result.recapture))
     return result

@@ -10,7 +10,7 @@ _SHOWN_CULPRITS = 2
 
 
 def banner(verdict: str, headline: str, culprits: Sequence[Culprit], facts: Iterable[tuple[str, str]]) -> str:
-    findings = [_finding(number, culprit) for number, culprit in enumerate(culprits)]
+    findings = [_finding(number, culprit, verdict == "diverged") for number, culprit in enumerate(culprits)]
     if rest := findings[_SHOWN_CULPRITS:]:
         findings[_SHOWN_CULPRITS:] = [f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"]
     title = f'<span class="badge">{escape(verdict)}</span><h1>{escape(headline[:1].upper() + headline[1:])}</h1>'
@@ -18,9 +18,9 @@ def banner(verdict: str, headline: str, culprits: Sequence[Culprit], facts: Iter
     return "\n".join([f'<div class="bar">{title}</div>', *findings, f'<dl class="facts">{listed}</dl>'])
 
 
-def _finding(number: int, culprit: Culprit) -> str:
+def _finding(number: int, culprit: Culprit, compared: bool) -> str:
     code = f"<pre>{escape(culprit.code)}</pre>" if culprit.code else ""
-    errors = (("Error in", culprit.input_error), ("Error out", culprit.error))
+    errors = (("Error in", culprit.input_error), ("Error out", culprit.error)) if compared else ()
     figures = "".join(f"<div><dt>{name}</dt><dd>{format_error(error)}</dd></div>" for name, error in errors)
     return (
         f'<section class="finding"><div><p class="cause">{escape(culprit.detail)}</p>{code}<p class="bar">'

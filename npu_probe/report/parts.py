@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from npu_probe.analysis.difference import scale
 from npu_probe.analysis.elementwise import Measures
 from npu_probe.analysis.pairing import pair_values
 from npu_probe.analysis.plan import ComparedStep
@@ -135,7 +136,7 @@ def _compared_call(compared: ComparedStep, record: Record, partner: Record | Non
 
 
 def _lone_call(record: Record, is_origin: bool) -> Call:
-    norm = max((value.norm for value in record.outputs if value.norm is not None), default=None)
+    norm = max((scale(v.content.summary) for v in record.outputs if v.norm is not None), default=None)
     if any(value.nan_count or value.inf_count for value in record.outputs):
         return Call(record, None, "culprit" if is_origin else "nonfinite", math.inf)
     return Call(record, None, "culprit" if is_origin else "unchecked" if norm is None else "measured", norm)

@@ -55,6 +55,13 @@ class LineDecoder(Generic[T]):
         self._decoder = msgspec.json.Decoder(union, strict=False)  # not strict: "inf" and "nan" are floats
         self._tags = {(get_origin(member) or member).__struct_config__.tag for member in get_args(union)}
 
+    def decode_all(self, text: bytes) -> list[T] | None:
+        """Much quicker than line by line. None if any line is damaged or of an unknown kind."""
+        try:
+            return self._decoder.decode_lines(text)
+        except (msgspec.DecodeError, ValueError):
+            return None
+
     def decode(self, text: bytes) -> T | None:
         """None for a line of a kind that a later release added. Raises ValueError for a damaged one."""
         try:

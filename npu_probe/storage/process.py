@@ -1,7 +1,8 @@
 """Reads the folder of one process."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from npu_probe.errors import DumpError
@@ -66,18 +67,35 @@ class ProcessDump:
                 self.starts[line.step] = StepEntry(line.step, segment, offset)
 
     def _step_lines(self, start: StepEntry) -> Iterator[Line]:
-        limit = self._next_start.get(start.step)
         ended = False
-        for segment, offset, line in self._lines_from(start):
-            if limit is not None and (segment, offset) >= limit:
-                break  # after a cut segment, the next one goes on in the middle of a later step
-            if isinstance(line, StepStart) and line.step != start.step:
+        for line in itertools.chain.from_iterable(self._stretches(start)):
+            if type(line) is StepStart and line.step != start.step:
                 break
-            ended = isinstance(line, StepEnd)  # a step goes on after a marker that a flush wrote
+            ended = type(line) is StepEnd  # a step goes on after a marker that a flush wrote
             if not ended:
                 yield line
         if self.complete and not ended:
             self._damaged(f"Step {start.step} in {self.folder} has no end marker, so the dump is incomplete.")
+
+    def _stretches(self, start: StepEntry) -> Iterator[Iterable[Line]]:
+        """A step's lines in each segment. After a cut segment, the next one goes on in the middle of a later step."""
+        last, stop = self._next_start.get(start.step, (None, None))
+        for segment in itertools.count(start.segment) if last is None else range(start.segment, last + 1):
+            name = fmt.segment_name(segment)
+            if not (self.folder / name).exists():
+                return
+            yield self._stretch(
+                name, start.offset if segment == start.segment else 0, stop if segment == last else None
+            )
+
+    def _stretch(self, name: str, first: int, stop: int | None) -> Iterable[Line]:
+        with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:
+            file.seek(first)
+            lines = _RECORDS.decode_all(file.read(-1 if stop is None else max(0, stop - first)))
+            if lines is not None:
+                return lines
+        placed = self._lines(name, first, _RECORDS)  # it says what is wrong
+        return (line for _, line in itertools.takewhile(lambda each: stop is None or each[0] < stop, placed))
 
     def _lines_from(self, start: StepEntry) -> Iterator[tuple[int, int, Line]]:
         for segment in itertools.count(start.segment):

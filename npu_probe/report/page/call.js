@@ -1,7 +1,7 @@
 // One call: its source line, arguments and values, and where they come from and go.
 
 class CallPanel {
-  static PAGE = 12; // values or links that are shown at a time: an optimizer's call can have thousands
+  static PAGE = 6; // values or links that are shown at a time: an optimizer's call can have thousands
 
   constructor(onPick) {
     this.onPick = onPick;
@@ -14,7 +14,7 @@ class CallPanel {
     const fact = (name, content) => content && facts.append(element("dt", "", name), element("dd", "", content));
     const code = (text) => text && element("code", "", text);
     if (INDEX.compared && call.height !== null) {
-      const allowed = call.allowed ? `, where up to ${formatError(call.allowed)} is explained` : "";
+      const allowed = call.allowed ? `; rounding and the inputs explain up to ${formatError(call.allowed)}` : "";
       fact("Error", `${formatError(call.height)} (relative L2)${allowed}`);
     }
     fact("Source", code(call.source));
@@ -24,14 +24,19 @@ class CallPanel {
     if (INDEX.compared && call.their_name !== call.name) fact("Paired with", code(call.their_name) ?? "nothing");
     fact("Inside", call.parent !== null && this.link(call.parent));
     fact("Forward call", call.forward !== null && this.link(call.forward));
-    const values = (title, ports) =>
-      ports.length ? [element("h3", "", title), ...this.paged(ports, (port) => this.value(named("port", port), call))] : [];
+    // The value whose error stands for the call comes first, be it a result or a weight.
+    const decides = (port) => INDEX.compared && isMarked(call) && named("value", part.values[named("port", port).value]).error === call.height;
+    const values = (title, ports) => {
+      const sorted = [...ports].sort((a, b) => decides(b) - decides(a));
+      return ports.length ? [element("h3", "", title), ...this.paged(sorted, (port) => this.value(named("port", port), call))] : [];
+    };
+    const [inputs, outputs] = [values("Inputs", call.inputs), values("Outputs", call.outputs)];
+    const atInput = call.inputs.some(decides) && !call.outputs.some(decides);
     byId("call").replaceChildren(
       element("div", "bar", element("span", `badge ${state}`, STATE_TEXT[state]), element("h2", "", call.name)),
       ...(call.code ? [element("pre", "", call.code)] : []),
       facts,
-      ...values("Outputs", call.outputs),
-      ...values("Inputs", call.inputs),
+      ...(atInput ? [...inputs, ...outputs] : [...outputs, ...inputs]),
     );
     byId("call").scrollTop = 0;
   }
@@ -53,7 +58,7 @@ class CallPanel {
   value(port, call) {
     const value = named("value", this.part.values[port.value]);
     const [mine, theirs] = [named("statistics", value.target), named("statistics", value.reference)];
-    const error = value.error === null ? "" : `error ${formatError(value.error)}, ${value.basis}`;
+    const error = value.error === null ? "" : `error ${formatError(value.error)}, ${value.basis === "tensors" ? "from the tensors" : value.basis}`;
     const about = [port.role !== "activation" && port.role, value.name, mine.reason, error].filter(Boolean).join(" · ");
     const links = (title, calls) =>
       calls.length > 0 && element("div", "links", element("span", "muted", title), ...this.paged(calls, (at) => this.link(at)));

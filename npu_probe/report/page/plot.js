@@ -88,17 +88,19 @@ class Plot {
     }
   }
 
-  // Where several calls share a few pixels, the band shows the median of what they are allowed.
+  // Where several calls share a few pixels, the band shows the median of what they are allowed, or a culprit's own.
   drawBand(pen, shown) {
     const stride = Math.max(1, Math.round((6 * shown.length) / this.right));
     pen.fillStyle = colour("band");
     let top = this.bottom;
     for (let start = 0; start < shown.length; start += stride) {
       const group = shown.slice(start, start + stride);
-      const allowed = group.map((call) => Number(call.allowed)).filter(Boolean).sort((a, b) => a - b);
+      const culprits = group.filter((call) => STATES[call.state] === "culprit");
+      const allowed = (culprits.length ? culprits : group).map((call) => Number(call.allowed)).filter(Boolean).sort((a, b) => a - b);
       if (allowed.length) top = this.y(Math.min(allowed[allowed.length >> 1], Number.MAX_VALUE));
+      const edge = culprits.length && !allowed.length ? this.bottom : top;
       const [left, right] = [group[0].at - 0.5, group.at(-1).at + 0.5].map((at) => Math.round(this.x(at)));
-      pen.fillRect(left, top, right - left, this.bottom - top);
+      pen.fillRect(left, edge, right - left, this.bottom - edge);
     }
   }
 

@@ -10,7 +10,7 @@ const STATE_TEXT = {
   unchecked: INDEX.compared ? "not compared" : "not measured",
   equal: "same bits",
   measured: "finite",
-  within: "as expected",
+  within: "within the band",
   over: "above the band",
   nonfinite: "NaN or Inf",
   culprit: INDEX.compared ? "culprit" : "origin",
@@ -25,7 +25,7 @@ function element(tag, className, ...children) {
 }
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-const stateColour = (state) => colour({ nonfinite: "culprit", measured: "accent" }[state] ?? state);
+const stateColour = (state) => colour({ nonfinite: "over", measured: "accent" }[state] ?? state);
 
 // JSON has no infinity, and a double cannot hold every int64, so such numbers come as text.
 function formatNumber(number) {
@@ -37,7 +37,7 @@ function formatNumber(number) {
 
 function formatError(error) {
   if (error === null) return "";
-  return Number(error) === Infinity ? "∞" : error === 0 ? "0" : error.toExponential(1);
+  return Number(error) === Infinity ? "∞" : error === 0 ? "0" : error.toExponential(1).replace(/(?<=e.)\d$/, "0$&");
 }
 
 // The bulk of the data is gzipped JSON, and is unpacked only when it is looked at.
