@@ -14,6 +14,7 @@ import xxhash
 
 from npu_probe.ascend.imports import AfterImport
 from npu_probe.errors import ProbeError, warn
+from npu_probe.patching import patch
 from npu_probe.trace.align import PathLike, align_trace
 
 _GRAPHS = "torch_npu.npu.graphs"
@@ -66,21 +67,6 @@ def _graph_class() -> Any:
     return getattr(sys.modules[_GRAPHS], "NPUGraph", None)
 
 
-def _replace(owner: Any, attribute: str, replacement: object) -> None:
-    """If someone patches over us, theirs stays, so ours must step aside once nobody holds the patch."""
-    original = vars(owner).get(attribute)
-    setattr(owner, attribute, replacement)
-
-    @_undo.callback
-    def restore() -> None:
-        if vars(owner).get(attribute) is not replacement:
-            return
-        if original is None:
-            delattr(owner, attribute)
-        else:
-            setattr(owner, attribute, original)
-
-
 def _wrap_debug_dump() -> None:
     original = getattr(_graph_class(), "debug_dump", None)
     if original is None:
@@ -105,7 +91,7 @@ def _wrap_debug_dump() -> None:
                 warn(f"The raw dump is intact, but its aligned trace was not written or updated. {error}")
         return result
 
-    _replace(_graph_class(), "debug_dump", debug_dump)
+    _undo.callback(patch(_graph_class(), "debug_dump", debug_dump))
 
 
 def _replace_vendor_aligner() -> None:
@@ -119,7 +105,7 @@ def _replace_vendor_aligner() -> None:
             return original(input, output, merge_gap)
         return None if _in_debug_dump.get() else align_trace(input, output, merge_gap)
 
-    _replace(module, "align_trace_json", align_trace_json)
+    _undo.callback(patch(module, "align_trace_json", align_trace_json))
 
 
 def _file_state(path: Any) -> tuple[int, ...] | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from npu_probe.recording.patching import patch
+from npu_probe.patching import patch
 
 _PATIENCE = 20  # seconds: a device may hang, and torchrun kills after 30
 _MOST_DELAYS = 100

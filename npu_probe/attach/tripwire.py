@@ -20,8 +20,8 @@ from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.attach.endings import SigtermGuard
 from npu_probe.attach.job import Job
 from npu_probe.errors import warn
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.patching import patch
 
 if TYPE_CHECKING:
     from npu_probe.attach.ambient import AmbientProbe

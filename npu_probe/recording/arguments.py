@@ -26,7 +26,11 @@ _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qs
 
 def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: int = 0) -> None:
     kind = type(item)
-    if kind is list and len(item) <= _LONGEST_LIST and _INTEGER.issuperset(map(type, item)) and item:  # a shape
+    if kind is torch.Tensor:
+        tensors.append((path, item))
+    elif item is None or kind is bool:
+        plain[path] = item
+    elif kind is list and len(item) <= _LONGEST_LIST and _INTEGER.issuperset(map(type, item)) and item:  # a shape
         plain[path] = item.copy()
     elif isinstance(item, torch.Tensor):
         tensors.append((path, item))
@@ -34,7 +38,7 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
         plain[path] = to_json(item)
     elif isinstance(item, np.ndarray) and item.dtype.char in _ARRAY_TYPES:
         tensors.append((path, _from_array(item)))
-    elif isinstance(item, list | tuple):
+    elif isinstance(item, _SEQUENCES):
         for index, member in enumerate(item):
             split(member, f"{path}.{index}", tensors, plain, depth + 1)
     elif isinstance(item, Mapping):
@@ -78,7 +82,7 @@ def to_json(item: Any) -> Any:
         return encode_float(float(item))
     if isinstance(item, str):
         return str(item) if len(item) <= _LONGEST_TEXT else _shortened(item[:_LONGEST_TEXT], item)
-    if isinstance(item, list | tuple) and is_plain(item):
+    if isinstance(item, _SEQUENCES) and is_plain(item):
         members = [to_json(member) for member in item[:_LONGEST_LIST]]
         return members if len(item) <= _LONGEST_LIST else [*members, _shortened("", item)]
     if isinstance(item, _NAMED):

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
+from npu_probe.patching import patch
 from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.memory import Geometry, Known, byte_range
 from npu_probe.recording.meter import Meter
-from npu_probe.recording.patching import patch
 from npu_probe.recording.readable import has_storage
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt

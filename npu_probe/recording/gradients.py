@@ -16,11 +16,12 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from npu_probe.errors import NonFiniteError
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors
 from npu_probe.recording.context import Frame
 from npu_probe.recording.memory import Known
-from npu_probe.recording.patching import patch
+from npu_probe.recording.readable import is_ordinary
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.storage.format import CallLine
@@ -133,17 +134,19 @@ class Gradients:
         leaves = {id(tensor): name for name, tensor in own_parameters.items()} | edges.leaves
         counts: Counter[str] = Counter()
         seen, unvisited = set(starts), list(dict.fromkeys(starts))
-        while unvisited:
+        while unvisited and (leaves or edges.inner):
             node = unvisited.pop()
             feeds = []
             for index, edge in enumerate(node.next_functions):
                 target = edge[0]
-                is_leaf = isinstance(target, internals.LEAF_NODE)
+                if target is None:
+                    continue
+                is_leaf = type(target) is internals.LEAF_NODE
                 path = leaves.get(id(target.variable)) if is_leaf else edges.inner.get(edge)
                 if path is not None:
                     feeds.append((index, path))
                     counts[path] += 1
-                elif not is_leaf and target not in seen and _made_since(target, edges.first_node):
+                elif not is_leaf and target not in seen and internals.node_number(target) >= edges.first_node:
                     seen.add(target)
                     unvisited.append(target)
             if feeds:
@@ -195,7 +198,8 @@ class Gradients:
             if grad is not None and call.parts[path] == 1:
                 call.returned[path] = self._recorder.values.read(grad, "gradient", call.choice, call.id)
             elif grad is not None:
-                with internals.unobserved():  # a copy: a reference would stop autograd from reusing the tensor
+                # A copy: a reference would stop autograd from reusing the tensor.
+                with internals.unobserved() if grad.requires_grad or not is_ordinary(grad) else internals.no_dispatch():
                     call.sums[path] = call.sums[path] + grad if path in call.sums else grad.clone()
         if call.frame.outer is not None and not any(call.waiting.values()):
             self._close(call, accumulated=False)

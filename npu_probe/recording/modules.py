@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from npu_probe.errors import NonFiniteError
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, is_plain, split, split_result, to_json
 from npu_probe.recording.context import Frame, Origin, ThreadState
 from npu_probe.recording.gradients import GradientEdges, Gradients
 from npu_probe.recording.naming import Named, innermost, join, positional_names
-from npu_probe.recording.patching import patch
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.stepping import Stepper
@@ -133,7 +133,8 @@ class ModuleSource:
         flags = frame.flags + ("recomputed",) * frame.recomputed
         if internals.runs_compiled(module):
             flags += ("compiled",)
-            recorder.note(f"Module {named.path!r} is compiled: its submodules and fused operators have no records.")
+            hidden = "only the backend 'npu_probe' can record its submodules and fused operators"
+            recorder.note(f"Module {named.path!r} is compiled: {hidden}.")
             module = innermost(module)
         choice = recorder.selection.choose(named.path, named.op)
         wanted = named.always or (self._records_modules and choice.record and not frame.mutes)
@@ -171,8 +172,11 @@ class ModuleSource:
         if named.attribute_count != len(attributes):
             named.attribute_count, named.attribute_names = len(attributes), [n for n in attributes if n[0] != "_"]
         for name in named.attribute_names:
-            if name in attributes and is_plain(attribute := attributes[name]):
-                call.arguments[f"self.{name}" if name in call.arguments else name] = to_json(attribute)
+            attribute = attributes.get(name)
+            as_it_is = type(attribute) is bool or (type(attribute) is int and abs(attribute) < 2**63)
+            if as_it_is or is_plain(attribute):
+                key = f"self.{name}" if name in call.arguments else name
+                call.arguments[key] = attribute if as_it_is else to_json(attribute)
         return call, edges
 
     def _after(

@@ -51,6 +51,8 @@ class Probe:
             )
         if config.level == "L2":
             require_runtime()
+        if config.torchair is not None and not self.gives_way:
+            warn("The section `torchair` works only under NPU_PROBE. In code, use the functions of npu_probe.ascend.")
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None

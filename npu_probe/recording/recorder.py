@@ -24,7 +24,7 @@ from npu_probe.recording.selection import Selection
 from npu_probe.recording.sources import Source, Sources
 from npu_probe.recording.values import Values
 from npu_probe.storage.format import CallLine, StepEnd, StepStart
-from npu_probe.storage.writer import Writer
+from npu_probe.storage.writer import Unfinished, Writer
 
 if TYPE_CHECKING:
     from npu_probe.recording.graphs.tape import Tape
@@ -205,9 +205,8 @@ class Recorder:
             return
         if began_in_step != self.step:  # a step can be read alone, so it needs its own copy of the inputs
             for _, known, _, _ in call.inputs:
-                if known.base is not None:
-                    self.writer.put(known.base.line)
-                self.writer.put(known.line)
+                for each in (known,) if known.base is None else (known.base, known):
+                    self.writer.put(Unfinished(each.line, None, None))  # the writer may still have to complete it
         if source is not None:
             call.source = source.line.id
             if source.step != self.step:

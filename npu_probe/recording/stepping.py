@@ -11,8 +11,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.patching import patch
 from npu_probe.recording.recorder import Recorder
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from npu_probe.errors import ConfigError, NonFiniteError
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
 from npu_probe.recording.context import Frame
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.naming import Named, join, positional_names
-from npu_probe.recording.patching import patch
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source

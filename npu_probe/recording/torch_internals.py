@@ -10,7 +10,7 @@ from torch import nn
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from npu_probe.recording.patching import patch
+from npu_probe.patching import patch
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
@@ -29,6 +29,7 @@ transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 unwrap_transform: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.get_unwrapped
 no_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+no_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableTorchDispatch  # plain tensors only
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 
 
@@ -88,7 +89,7 @@ def admit_higher_order_operators(mode: type) -> Callable[[], None]:
     """torch 2.7 wants a rule for each such operator and mode, and raises without. Returns the undo."""
     if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
         return lambda: None
-    original = HigherOrderOperator.dispatch
+    original: Any = HigherOrderOperator.dispatch
 
     def dispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         op.python_key_table.setdefault(mode, lambda own, *a, **k: own.__torch_dispatch__(op, (), a, k))

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 import xxhash
@@ -73,13 +74,13 @@ class DumpFiles:
                 self._file_of.popitem(last=False)
         return self._file_of[key], key
 
-    def write(self, lines: Sequence[Line]) -> None:
+    def write(self, lines: Sequence[Line | msgspec.Raw]) -> None:
         """Tensors go first, so that no line points at bytes that are not on disk."""
         if lines and self._sealed:
             self._sealed = False
             self.index(Reopened())
         self._write_tensors()
-        run: list[Line] = []
+        run: list[Line | msgspec.Raw] = []
         for line in lines:
             if type(line) is StepStart or type(line) is StepEnd:
                 self._open_step = line.step if type(line) is StepStart else None
@@ -133,7 +134,7 @@ class DumpFiles:
         self.index(FileEntry(name, path.stat().st_size))
         self._tensor_file += 1
 
-    def _write_records(self, lines: Sequence[Line]) -> None:
+    def _write_records(self, lines: Sequence[Line | msgspec.Raw]) -> None:
         if not lines:
             return
         data = encode_lines(lines)

@@ -21,7 +21,7 @@ def encode(item: object) -> bytes:
         return _encoder.encode(_escaped(msgspec.to_builtins(item, enc_hook=_id_of)))
 
 
-def encode_lines(lines: Sequence[Line]) -> bytes:
+def encode_lines(lines: Sequence[Line | msgspec.Raw]) -> bytes:
     items = [_with_explicit_norm(line) if type(line) is ValueLine else line for line in lines]
     try:
         return _encoder.encode_lines(items)

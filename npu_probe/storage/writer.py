@@ -1,15 +1,19 @@
 """The asynchronous writer: a thread behind a queue that is bounded in bytes."""
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from npu_probe.errors import warn
 from npu_probe.storage.files import BudgetSpentError, DumpFiles
-from npu_probe.storage.format import SKIPPED, Line, Note, ValueLine
+from npu_probe.storage.format import SKIPPED, CallLine, Line, Note, ValueLine
+from npu_probe.storage.lines import encode
 from npu_probe.summary.measure import PendingSummary
 from npu_probe.summary.transfer import Snapshot, fetch
 
@@ -17,6 +21,7 @@ WRITE_INTERVAL = 0.25  # seconds; a kill loses about this much
 TENSOR_FILE_BYTES = 64 * 2**20
 _LINE_BYTES = 1024  # roughly what a queued line holds in memory
 _BATCH_LINES = 4096
+_FINISHED = (msgspec.Raw, Line)
 
 
 class Unfinished(NamedTuple):
@@ -36,6 +41,10 @@ class Unfinished(NamedTuple):
 Item = Line | Unfinished | Callable[[], object]
 
 
+def _overflows(line: ValueLine) -> bool:
+    return line.summary is not None and line.summary.norm == math.inf
+
+
 class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
 
@@ -48,7 +57,7 @@ class Writer:
         self._most_lines = max(1, min(queue_bytes // 4 // _LINE_BYTES, 4 * _BATCH_LINES))
         self._tensor_budget = max(0, queue_bytes - self._most_lines * _LINE_BYTES)
         self._tensor_bytes = 0
-        self._items: deque[Item] = deque()
+        self._items: deque[Item | msgspec.Raw] = deque()
         self._wake = threading.Event()
         self._room = threading.Condition()
         self._closing = False
@@ -59,7 +68,9 @@ class Writer:
     def put(self, item: Item) -> None:
         if self._closing and threading.current_thread() is not self._thread:
             return
-        self._items.append(item)
+        # Encoded while it is in the cache. Queued as objects, lines would also bring on full garbage collections.
+        is_final = type(item) is CallLine or (type(item) is ValueLine and not _overflows(item))
+        self._items.append(msgspec.Raw(encode(item)) if is_final else item)
         if type(item) is not Unfinished:
             if len(self._items) <= self._most_lines:
                 return
@@ -115,12 +126,12 @@ class Writer:
         self._guarded(self._files.close)
 
     def _write_batch(self, most: int) -> int:
-        batch: list[Line | Unfinished] = []
+        batch: list[Line | msgspec.Raw | Unfinished] = []
         callbacks: list[Callable[[], object]] = []
         size = 0
         for _ in range(most):
             item = self._items.popleft()
-            if isinstance(item, Line):
+            if isinstance(item, _FINISHED):
                 batch.append(item)
             elif isinstance(item, Unfinished):
                 batch.append(item)
@@ -139,9 +150,9 @@ class Writer:
             self._room.notify_all()
         return count
 
-    def _write(self, batch: list[Line | Unfinished]) -> None:
+    def _write(self, batch: list[Line | msgspec.Raw | Unfinished]) -> None:
         self._collect_summaries([item for item in batch if type(item) is Unfinished and item.summary is not None])
-        lines: list[Line] = []
+        lines: list[Line | msgspec.Raw] = []
         try:
             for item in batch:
                 if isinstance(item, Unfinished):

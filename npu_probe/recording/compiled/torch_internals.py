@@ -15,7 +15,7 @@ from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import aot_autograd, config
 
-from npu_probe.recording.patching import patch
+from npu_probe.patching import patch
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Any]
 

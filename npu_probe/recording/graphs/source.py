@@ -12,10 +12,10 @@ import torch
 
 from npu_probe.ascend import graph_runtime
 from npu_probe.errors import NonFiniteError, warn
+from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.graphs.replay import Replay
 from npu_probe.recording.graphs.tape import Tape
-from npu_probe.recording.patching import patch
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
 from npu_probe.storage.writer import Unfinished
