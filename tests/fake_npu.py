@@ -18,10 +18,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import pytest
 import torch
 from torch.utils import backend_registration
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+    pytest.skip("the stand-in device needs a newer torch", allow_module_level=True)
 
 aten = torch.ops.aten
 

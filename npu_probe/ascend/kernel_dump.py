@@ -1,7 +1,8 @@
 """CANN's dump of the kernels behind one operator."""
 
-import importlib
+import importlib.util
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,12 @@ from npu_probe.errors import ConfigError
 
 _CALLS = ("synchronize", "init_dump", "set_dump", "finalize_dump")
 _REMEDY = "Use level 'L1' to record operators on any device."
+
+
+def require_package() -> None:
+    """The part of `require_runtime` that is safe at start-up: it neither imports torch_npu nor wakes a device."""
+    if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is None:
+        require_runtime()
 
 
 def require_runtime() -> Any:

@@ -52,6 +52,8 @@ def _arm(job: Job) -> None:
         job = Job.join()
     try:
         config = job.config()
+        if config.level == "L2":
+            importlib.import_module("npu_probe.ascend.kernel_dump").require_package()
     except ConfigError as error:
         # Not an exception: libraries swallow those around `import torch`, and the run would go unrecorded.
         print(f"npu_probe: cannot use {VARIABLE}={job.target}. {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import fake_npu  # noqa: F401 (it skips these tests where torch cannot host it)
 from tests.support import run_script
 
 PRELUDE = """
