@@ -5,20 +5,19 @@ import itertools
 import math
 from collections.abc import Iterable
 
-import numpy as np
-
+from npu_probe.analysis.allowance import is_given
 from npu_probe.analysis.blame import Blame
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.op_kinds import is_transparent
 from npu_probe.analysis.pairing import Pairing, pair_values
+from npu_probe.analysis.patterns import constant_factor, is_reordered
 from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
 from npu_probe.storage.format import DEFERRED, REGION
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Content, Record, Value
-from npu_probe.summary.model import sketch_vector
 
 Cause = tuple[str, str]  # a stable code, and a sentence
 
@@ -31,6 +30,8 @@ class Explainer:
         self._unit = max(UNITS[dtype] for dtype in dtypes)
 
     def explain(self, finding: Finding) -> Culprit:
+        if finding.detail is not None:
+            return _culprit(finding, finding.record, finding.record.module, (finding.cause or "result", finding.detail))
         region = self._region(finding)
         record = self._narrow(finding, region)
         cause, detail = self._cause(finding, record, region)
@@ -43,10 +44,7 @@ class Explainer:
                 cause, detail = "region", _describe_region(suspects)
         if record.kind == "module" and finding.value.written and record.phase == "backward":
             module = finding.value.path.removesuffix(".grad").rpartition(".")[0]
-        return Culprit(
-            *(record.name, module, record.op, record.phase, record.step, record.rank, record.source),
-            *(finding.difference.error, finding.input_error, cause, detail, record.code),
-        )
+        return _culprit(finding, record, module, (cause, detail))
 
     def _region(self, finding: Finding) -> list[Record]:
         """The target's operators that led to the value since anything was last compared, in order."""
@@ -133,6 +131,8 @@ class Explainer:
         value, other = finding.value, finding.reference
         if finding.cause == "collective":
             return "collective", "This rank's input agrees: the difference came from another rank, or in transit."
+        if finding.cause == "flip" and finding.at_input and is_given(value) and not value.content.line.carried:
+            return "input", f"Its input `{value.path}` differs: other data, or a choice that rounding flipped before."
         if finding.cause == "flip":
             return "flip", "Rounding flipped a discrete choice, and the results went apart from there."
         if finding.difference.special != "nonfinite" or (finding.at_input and record is finding.record):
@@ -163,6 +163,8 @@ class Explainer:
         shapes = f": shape {list(value.shape)} against {list(other.shape)}" if value.shape != other.shape else ""
         if value.role in ("parameter", "buffer"):
             return "weight", f"The {value.role} {value.name or value.path} differs{shapes}."
+        if record.kind == "value":
+            return "result", f"The saved `{value.path}` differs{shapes}. Record with level='mix' to see what made it."
         return "input", f"Its input `{value.path}` differs already{shapes}, and no recorded call made it."
 
     def _setting(self, record: Record) -> Cause | None:
@@ -172,7 +174,12 @@ class Explainer:
             if each and partner and (each is not record.parent or record.kind == "op"):
                 settings = differing_settings(each, partner)[:3]
                 if settings:
-                    sentences.append(("argument" if each.kind == "op" else "attribute", ", ".join(map(str, settings))))
+                    sentences.append(
+                        (
+                            "argument" if each.kind == "op" or each.phase == "optimizer" else "attribute",
+                            ", ".join(map(str, settings)),
+                        )
+                    )
         if not sentences:
             return None
         distinct = {text: kind for kind, text in reversed(sentences)}
@@ -182,7 +189,7 @@ class Explainer:
         """Only if the result has the right values in the wrong order, or the reference's input was contiguous."""
         partner = self._pairing.sure.get(record)
         for value, other in pair_values(record.inputs, partner.inputs if partner else []):
-            telling = (other and not _is_strided(other)) or _is_reordered(finding, self._unit)
+            telling = (other and not _is_strided(other)) or is_reordered(finding, self._unit)
             if record.kind == "op" and _is_strided(value) and telling:
                 return (
                     "noncontiguous",
@@ -200,6 +207,11 @@ class Explainer:
         if theirs := self._pairing.unpaired_reference_ops.get(record, []):
             return "operators", _listed("Only the reference runs", theirs)
         return None
+
+
+def _culprit(finding: Finding, record: Record, module: str, cause: Cause) -> Culprit:
+    place = record.name, module, record.op, record.phase, record.step, record.rank, record.source
+    return Culprit(*place, finding.difference.error, finding.input_error, *cause, record.code)
 
 
 def _common_module(ops: list[Record]) -> str:
@@ -232,25 +244,10 @@ def _random(ops: list[Record]) -> Cause | None:
     return None
 
 
-def _is_reordered(finding: Finding, unit: float) -> bool:
-    a, b = finding.value, finding.reference
-    if not a.norm or not b.norm or a.shape != b.shape:
-        return False
-    tolerance = 4 * (finding.input_error + unit)
-    largest = max(abs(b.min or 0), abs(b.max or 0))
-    pairs = ((a.min, b.min, largest), (a.max, b.max, largest), (a.norm, b.norm, b.norm / 4))
-    close = all(abs((x or 0) - (y or 0)) <= tolerance * size for x, y, size in pairs)
-    same_mean = abs((a.mean or 0) - (b.mean or 0)) <= tolerance * b.norm / math.sqrt(b.content.size) / 4
-    return close and same_mean and finding.difference.error > 8 * tolerance
-
-
 def _pattern(finding: Finding, unit: float) -> Cause | None:
-    a, b = sketch_vector(finding.value.content.summary), sketch_vector(finding.reference.content.summary)
-    if a is None or b is None or not b.any() or finding.difference.special or finding.value.content.size < 4:
-        return None
-    factor = float(a @ b / (b @ b))
-    if np.linalg.norm(a - factor * b) < 0.15 * np.linalg.norm(a - b):
+    inherited = finding.input_error / (finding.difference.error or 1.0)
+    if (factor := constant_factor(finding, min(0.3, 0.1 + 2 * inherited))) is not None:
         return "scale", f"The result is the reference's times {factor:.3g}."
-    if _is_reordered(finding, unit):
+    if not finding.difference.special and is_reordered(finding, unit):
         return "order", "The result seems to hold the reference's values in another order."
     return None

@@ -92,7 +92,7 @@ def multiplies(inputs: Sequence[Operand], result: Operand) -> float:
     return product + sum(x.absolute for x in inputs[:-2])
 
 
-@_rule("mm bmm addmm baddbmm matmul linear mv addmv dot grouped_mm convolution conv2d convolution_backward")
+@_rule("mm bmm addmm baddbmm matmul linear mv addmv dot grouped_mm convolution conv2d")
 def contracts(inputs: Sequence[Operand], result: Operand) -> float:
     """Judged at the size that the result would have if nothing cancelled more than by chance."""
     factors = sorted(inputs, key=lambda x: (len(x.shape), x.size))[-3:]
@@ -107,6 +107,20 @@ def contracts(inputs: Sequence[Operand], result: Operand) -> float:
     a, b = factors[-2:]
     depth = math.sqrt(a.size * b.size / result.size) if len(a.shape) != 3 else a.shape[-1]
     return _total([a, b]) * a.rms * b.rms * math.sqrt(result.size * max(1.0, depth))
+
+
+@_rule("convolution_backward")
+def contracts_backward(inputs: Sequence[Operand], result: Operand) -> float:
+    """Its three results are the gradients of the input, the weight and the bias."""
+    if len(inputs) != 3 or len(result.shape) == 1:
+        return sums(inputs[:1], result)
+    gradient, image, weight = inputs
+    factor, terms = (
+        (weight, weight.size / max(1, image.shape[1]))
+        if result.shape == image.shape
+        else (image, gradient.size / max(1, gradient.shape[1]))
+    )
+    return _total([gradient, factor]) * gradient.rms * factor.rms * math.sqrt(result.size * terms)
 
 
 @_rule("softmax safe_softmax log_softmax exp expm1 exp2 logsumexp")
@@ -139,11 +153,26 @@ def cancels_inside(inputs: Sequence[Operand], result: Operand) -> float:
 
 
 @_rule(
-    "div addcdiv reciprocal rsqrt sqrt log log2 log10 tan sign sgn round floor ceil trunc remainder fmod "
-    "threshold_backward hardtanh_backward leaky_relu_backward hardswish_backward max_pool2d_with_indices_backward "
-    "fused_adam fused_adamw linalg_inv_ex linalg_solve_ex linalg_pinv linalg_cholesky_ex linalg_det prod cumprod"
+    "div reciprocal rsqrt sqrt log log2 log10 tan "
+    "linalg_inv_ex linalg_solve_ex linalg_pinv linalg_cholesky_ex linalg_det prod cumprod"
+)
+def has_pole(inputs: Sequence[Operand], result: Operand) -> float:
+    """Near a pole, a share of the elements as large as the inputs' error is wrong altogether."""
+    return 0.5 * math.sqrt(_inherited(inputs, result)) * result.norm
+
+
+@_rule(
+    "addcdiv fused_adam fused_adamw sign sgn round floor ceil trunc remainder fmod "
+    "threshold_backward hardtanh_backward leaky_relu_backward hardswish_backward max_pool2d_with_indices_backward"
 )
 def jumps(inputs: Sequence[Operand], result: Operand) -> float:
-    """Near a step or a pole, a share of the elements as large as the inputs' error is wrong altogether."""
-    inherited = _total(inputs) - result.error * math.sqrt(len(inputs))
-    return 0.5 * math.sqrt(max(0.0, inherited)) * result.norm
+    return share_that_jumps(_inherited(inputs, result), result.size) * result.norm
+
+
+def share_that_jumps(error: float, size: int) -> float:
+    """As near a pole. But if there is a fair chance that any element is on the step, it is one whole element."""
+    return max(0.5 * math.sqrt(error), 1 / math.sqrt(size) if error * size > 1e-3 else 0.0)
+
+
+def _inherited(inputs: Sequence[Operand], result: Operand) -> float:
+    return max(0.0, _total(inputs) - result.error * math.sqrt(len(inputs)))

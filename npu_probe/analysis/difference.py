@@ -66,6 +66,8 @@ class Differences:
         mine, theirs = target.line, reference.line
         if mine.shape != theirs.shape and mine.dtype and theirs.dtype and _squeezed(mine) != _squeezed(theirs):
             return _special("shape")
+        if _is_mask_in_two_forms(target, reference) or _is_mask_in_two_forms(reference, target):
+            return None
         if target.borrowed or reference.borrowed:
             if target.base and reference.base and _same_window(target, target.base, reference, reference.base):
                 return self.between(target.base, reference.base)
@@ -104,6 +106,14 @@ class Differences:
         if is_discrete(target.line.dtype) and target.line.dtype == reference.line.dtype and not target.borrowed:
             absolute = max(absolute, 1.0)  # the fingerprints differ, though float64 may not show it
         return _relative(absolute, target_norm, reference_norm, exact=True)
+
+
+def _is_mask_in_two_forms(boolean: Content, additive: Content) -> bool:
+    """One attention kernel takes True and False, another 0 and a huge negative number. Their results tell."""
+    if boolean.line.dtype != "bool" or is_discrete(additive.line.dtype):
+        return False
+    summary = additive.summary
+    return (summary.max or 0) <= 0 and not summary.sketch_norm
 
 
 def _squeezed(line: ValueLine) -> list[int]:

@@ -21,6 +21,7 @@ class Finding:
     input_error: float
     at_input: bool = False
     cause: str | None = None  # if it is plain already
+    detail: str | None = None  # if there is nothing to narrow down
 
 
 class Flow(NamedTuple):
@@ -31,7 +32,8 @@ class Flow(NamedTuple):
     blamed: bool = False  # downstream of a culprit
     garbage: bool = False  # downstream of memory that may never have been written
     partner: Content | None = None  # the reference's value that it has been judged against
-    measured: float = 0.0  # the error where it was last measured; infinite if more than gentle operators came since
+    measured: float = 0.0  # the noise where it was last measured, and not estimated
+    rough: bool = False  # more than gentle operators have come since
 
 
 CLEAN = Flow()
@@ -40,10 +42,11 @@ CLEAN = Flow()
 def join(flows: Iterable[Flow]) -> Flow:
     error = noise = measured = 0.0
     suspicion = flip = None
-    blamed = garbage = False
-    for flow in flows:
-        error, noise = max(error, flow.error), max(noise, flow.noise)
-        measured = max(measured, flow.measured)
-        suspicion, flip = suspicion or flow.suspicion, flip or flow.flip
-        blamed, garbage = blamed or flow.blamed, garbage or flow.garbage
-    return Flow(error, noise, suspicion, flip, blamed, garbage, None, measured)
+    blamed = garbage = rough = False
+    for its_error, its_noise, its_suspicion, its_flip, its_blamed, its_garbage, _, its_measured, its_rough in flows:
+        error = its_error if its_error > error else error  # several times faster than `max`
+        noise = its_noise if its_noise > noise else noise
+        measured = its_measured if its_measured > measured else measured
+        suspicion, flip = suspicion or its_suspicion, flip or its_flip
+        blamed, garbage, rough = blamed or its_blamed, garbage or its_garbage, rough or its_rough
+    return Flow(error, noise, suspicion, flip, blamed, garbage, None, measured, rough)

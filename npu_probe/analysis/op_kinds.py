@@ -3,7 +3,7 @@
 import functools
 
 from npu_probe.storage.format import REGION
-from npu_probe.storage.records import Record
+from npu_probe.storage.records import Record, Value
 
 # They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
 _TRANSPARENT = {
@@ -14,6 +14,7 @@ _TRANSPARENT = {
 }
 # Elementwise or selecting, with no cancellation and no pole: a relative error passes through much as it is.
 _GENTLE = _TRANSPARENT | {"mul", "neg", "silu", "gelu", "relu", "mish", "sigmoid", "tanh", "slice", "split"}
+_SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
 _CURVES = {"exp", "erf", "tanh"}  # with one of these, a sum or quotient is an activation function written out
 
 
@@ -25,7 +26,20 @@ def base_name(op: str) -> str:
 
 
 def is_transparent(record: Record) -> bool:
-    return record.kind == "op" and base_name(record.op) in _TRANSPARENT
+    return record.line.kind == "op" and _only_moves(record.line.op)
+
+
+@functools.cache
+def _only_moves(op: str) -> bool:
+    """A user's operator may be called anything."""
+    return base_name(op) in _TRANSPARENT and (op.startswith(("aten.", "prims.", "npu.")) or op == base_name(op))
+
+
+def inputs_read(record: Record) -> list[Value]:
+    """With `beta=0`, `self` gives only a shape, and is often memory from `empty`."""
+    if record.line.arguments.get("beta") == 0 and base_name(record.op) in _SCALED_SUMS:
+        return [value for value in record.inputs if value.path != "self"]
+    return record.inputs
 
 
 def is_gentle(record: Record) -> bool:

@@ -69,14 +69,26 @@ def _pair_compiled(target: Sequence[Record], reference: Sequence[Record], pairin
 
 def pair_values(target: Sequence[Value], reference: Sequence[Value]) -> Iterator[tuple[Value, Value | None]]:
     """By argument path. Where the paths differ, as between `output` and `output.0`, by order and shape."""
-    by_path = {value.path: value for value in reference}
-    partners = {value: by_path[value.path] for value in target if value.path in by_path}
+    if [value.path for value in target] == [value.path for value in reference]:
+        return zip(target, reference, strict=True)
+    if not reference:
+        return ((value, None) for value in target)
+    by_path = dict(_numbered(reference))
+    partners = {value: by_path[path] for path, value in _numbered(target) if path in by_path}
     if len(partners) < min(len(target), len(reference)):
         mine = [value for value in target if value not in partners]
         others = [value for value in reference if value not in partners.values()]
         if [(v.shape, v.role) for v in mine] == [(v.shape, v.role) for v in others]:
             partners |= zip(mine, others, strict=True)
     return ((value, partners.get(value)) for value in target)
+
+
+def _numbered(values: Sequence[Value]) -> Iterator[tuple[tuple[str, int], Value]]:
+    """A module's argument and its buffer can have one name. The buffer is the later one, and is always there."""
+    seen: dict[str, int] = {}
+    for value in reversed(values):
+        seen[value.path] = seen.get(value.path, 0) + 1
+        yield (value.path, seen[value.path]), value
 
 
 def _scopes(records: Iterable[Record]) -> dict[ScopeKey, list[Scope]]:

@@ -9,8 +9,11 @@ from npu_probe.analysis.compiled import excuse_unseen
 from npu_probe.analysis.coverage import count_coverage
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.judge import Judge, Judgement
+from npu_probe.analysis.last_views import unchecked_views
 from npu_probe.analysis.noise import measure_noise
+from npu_probe.analysis.padding import blind_row_noise
 from npu_probe.analysis.pairing import pair_records
 from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
@@ -52,7 +55,7 @@ def compare_step(
     pairing, differences = pair_records(target, reference), Differences()
     dtype = max(dtypes, key=UNITS.__getitem__)
     judge = Judge(dtype, exact, measure_noise(noise, reference) if noise else {}, detailed)
-    blame = Blame(pairing, differences, dtype, drift, judge)
+    blame = Blame(pairing, differences, dtype, drift, judge, blind_row_noise(target, reference))
     blame.run(target)
     explainer = Explainer(pairing, differences, blame, dtypes)
     partners = pairing.sure | pairing.likely
@@ -63,21 +66,31 @@ def compare_step(
     gaps += [
         f"{doubt.record.name} (step {doubt.record.step}) differs, but it may have read memory that was never written."
         for doubt in judge.doubts
-        if doubt.record.parent is None
+        if doubt.record.parent is None or doubt.record.kind != "op"
     ][:1]
+    reverse = {theirs: mine for mine, theirs in partners.items()}
+    gaps += [*unchecked_views(target, partners), *unchecked_views(reference, reverse)][:1]
     gaps += [*unarrived(target), *unarrived(reference)][:1]
     forward = [record for record in target if record.phase == "forward"]
     final = [record for record in forward if record.kind == "module" and record.parent is None] or forward
     errors = [blame.error_of(v.content) for r in final for v in r.outputs if blame.is_judged(v.content)]
-    culprits = [explainer.explain(finding) for finding in judge.findings]
-    arisen = arisings(target, list(judge.findings), headers[0])
+    culprits = _one_random({finding: explainer.explain(finding) for finding in judge.findings})
+    arisen = arisings(target, list(culprits), headers[0])
     rank = headers[0].rank or 0
-    result = StepResult(culprits, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen)
+    result = StepResult(
+        list(culprits.values()), coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen
+    )
     result.unsettled = [record.name for record in judge.unsettled]
     if detailed:
         result.judgements = {record.name: judgement for record, judgement in judge.judgements.items()}
         result.pairs = {mine.name: theirs.name for mine, theirs in partners.items()}
     return result
+
+
+def _one_random(culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:
+    """Once the generators are apart, every later draw differs."""
+    later = set([finding for finding, culprit in culprits.items() if culprit.cause == "random"][1:])
+    return {finding: culprit for finding, culprit in culprits.items() if finding not in later}
 
 
 def _shared_kinds(records: list[Record], other: Header) -> list[Record]:
