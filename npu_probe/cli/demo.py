@@ -18,7 +18,7 @@ def demo(output: Path | None) -> None:
 
     folder = output or Path(tempfile.mkdtemp(prefix="npu-probe-demo-"))
     target, reference = folder / "target", folder / "reference"
-    say(f"Recording a small transformer in fp32, and again in bf16, where {PLANTED_BUG}.\n")
+    say(f"Recording a small transformer twice. In the second run, {PLANTED_BUG}.\n")
     record(reference, with_bug=False)
     record(target, with_bug=True)
     say(f"$ {shlex.join(['npu-probe', 'compare', str(target), str(reference)])}")

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterable, Iterator
 
 from npu_probe.storage import format as fmt
-from npu_probe.storage.format import CallLine, Line, Port, SourceLine, ValueLine
+from npu_probe.storage.format import CallLine, Line, SourceLine, ValueLine
 from npu_probe.storage.geometry import footprint, walk
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.storage.tensors import TensorStore
@@ -33,21 +33,22 @@ def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStor
     records: dict[int | None, Record] = {}
     counts: dict[str, int] = {}
     for line in lines:
-        if isinstance(line, ValueLine):
-            contents[line.id] = contents.get(line.id) or _merged(Content(line, store), contents)
-        elif isinstance(line, SourceLine):
-            sources[line.id] = line
-        elif isinstance(line, CallLine) and line.kind in fmt.RECORD_KINDS:
+        if type(line) is ValueLine:
+            if line.id not in contents:
+                content = Content(line, store)
+                contents[line.id] = content if line.base is line.previous is None else _merged(content, contents)
+        elif type(line) is CallLine and line.kind in fmt.RECORD_KINDS:
             records[line.id] = Record(line, _name(line, counts), step, rank, sources.get(line.source))
-
-    def values(ports: list[Port[int]]) -> list[Value]:
-        return [Value(path, contents.get(id) or _missing(id, store), role, wrote) for path, id, role, wrote in ports]
-
+        elif type(line) is SourceLine:
+            sources[line.id] = line
     for content in contents.values():
-        content.producer = records.get(content.line.producer)
+        if content.line.producer is not None:
+            content.producer = records.get(content.line.producer)
     for record in records.values():
         call = record.line
-        record.inputs, record.outputs = values(call.inputs), values(call.outputs)
+        for ports, values in ((call.inputs, record.inputs), (call.outputs, record.outputs)):
+            for path, id, role, wrote in ports:
+                values.append(Value(path, contents.get(id) or _missing(id, store), role, wrote))
         record.parent, record.forward = records.get(call.parent), records.get(call.forward)
     return list(records.values())
 

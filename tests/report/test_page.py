@@ -7,8 +7,10 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
+import npu_probe
 from npu_probe.report import parts
 from tests.report.support import AWKWARD, dump, invoke, model_of
+from tests.support import only
 
 RED_PIXELS = """canvas => {
     const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height), found = [];
@@ -31,6 +33,8 @@ def wrong_in_column_5(x):
 
 def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     assert str(tmp_path / "report.html") in invoke("demo", "-o", tmp_path).output
+    for side, dtype in (("target", "bfloat16"), ("reference", "float32")):
+        assert only(npu_probe.load(tmp_path / side), "Linear", module="head", phase="forward").outputs[0].dtype == dtype
     page = visit(tmp_path / "report.html")
     title, picked = page.locator("#call h2"), page.locator(".row[aria-selected=true]")
     culprit = "blocks.2.mlp_norm:aten.add.Tensor:forward"
