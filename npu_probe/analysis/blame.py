@@ -263,6 +263,8 @@ class Blame:
         if (name := parameter_name(record, value)) is not None:
             self._drift.observe(name, flow)
             flow = flow._replace(error=0.0, noise=0.0)  # nothing in this pass is computed from it
+        elif value.written and value.role == "parameter":
+            self._drift.observe(value.name, flow)
         if flow.suspicion is not None:
             flow = flow._replace(suspicion=None)
         self._inside[record.parent] = join((self._inside[record.parent], flow))

@@ -116,10 +116,10 @@ class Judge:
         if suspicion is not None and (record.kind != "op" or _scope(record) != _scope(suspicion.record)):
             self.report(suspicion)
             flow = flow._replace(noise=flow.error, suspicion=None, blamed=True)
-        if flow.flip is not None and not flow.blamed and _is_outcome(record):
-            if flow.error > _FLIP_MATTERS or (flow.error and is_discrete(value.dtype)):
-                self.report(flow.flip)
-                flow = flow._replace(flip=None, blamed=True)
+        matters = flow.error > (0.0 if is_discrete(value.dtype) else _FLIP_MATTERS)
+        if flow.flip is not None and matters and not flow.blamed and _is_outcome(record):
+            self.report(flow.flip)
+            flow = flow._replace(flip=None, blamed=True)
         return flow
 
     def _note(self, finding: Finding, allowed: float) -> None:

@@ -59,7 +59,7 @@ HELD_OUT = {
     "lstm_swapped_gates_bf16": bug(
         "lstm_train", "rnn", "weight", edited("rnn.weight_hh_l0", lambda w: w.copy_(w.roll(32, 0))), bf16
     ),
-    "lstm_weight_decay": bug("lstm_train", "", "argument", sgd(weight_decay=0.01), phase="optimizer"),
+    "lstm_weight_decay": bug("lstm_train", "", "operators", sgd(weight_decay=0.01), phase="optimizer"),
     "gpt2_unscaled_upcast_attention": bug("gpt2_train", f"{GPT}.attn", None, attribute(f"{GPT}.attn", scaling=1.0)),
     "gpt2_clipped_gradient_autocast": bug(
         "gpt2_train",

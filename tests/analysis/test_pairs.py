@@ -1,0 +1,29 @@
+"""The small-model pairs that benchmarks/accuracy.py scores. test_planted.py has the planted ones."""
+
+import pytest
+
+import npu_probe
+from tests.cases.held_out import HELD_OUT
+from tests.cases.jobs import SMALL_JOBS
+from tests.cases.pairs import GROWN, Pair
+
+PAIRS = {name: pair for name, pair in (GROWN | HELD_OUT).items() if pair.job in SMALL_JOBS}
+
+
+@pytest.fixture(scope="module")
+def references():
+    return {}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("level", ["mix", "L0"])
+def test_pair(name, level, tmp_path, references):
+    pair = PAIRS[name]
+    if (pair.job, level) not in references:
+        references[pair.job, level] = Pair(pair.job).record(tmp_path / "reference", level=level)
+    result = npu_probe.compare(pair.record(tmp_path / "target", level=level), references[pair.job, level])
+    assert pair.is_answered(result), (result.culprits, result.gaps)
+    if level == "mix":
+        assert pair.is_answered_exactly(result), result.culprits
+        assert pair.cause is None or result.culprits[0].cause == pair.cause
