@@ -57,18 +57,12 @@ class Distances:
         return Apart("estimated", difference.error, Measures(estimated_cosine(target, reference, difference.absolute)))
 
 
-def standing(
-    compared: ComparedStep, record: Record, partner: Record | None, distances: Distances
-) -> tuple[str, float | None, float | None]:
-    """Whether a call that is no culprit is "equal", "within", "over" or "unchecked"; its error and its allowance."""
+def call_result(compared: ComparedStep, record: Record) -> str:
+    """One of "equal", "within", "over" and "unchecked". A call over its allowance is a culprit or a consequence."""
     judgement = compared.result.judgements.get(record.name)
     if judgement is None:
-        return "unchecked", None, None
-    error, allowed = judgement.error, judgement.allowed
-    if error > allowed and partner is not None:  # its inputs may just stand in another order, so ask its results
-        errors = [distances.between(*pair).error for pair in pair_values(record.outputs, partner.outputs)]
-        error = max((each for each in errors if each is not None), default=error)
-    return "equal" if not error else "within" if error <= allowed else "over", error, allowed
+        return "unchecked"
+    return "equal" if not judgement.error else "within" if judgement.error <= judgement.allowed else "over"
 
 
 def rows(compared: ComparedStep, culprits: set[str]) -> Iterator[list[Cell]]:
@@ -80,7 +74,7 @@ def rows(compared: ComparedStep, culprits: set[str]) -> Iterator[list[Cell]]:
         if mine is None or theirs is None:
             result = "only in target" if mine else "only in reference"
         else:
-            result = standing(compared, mine, theirs, distances)[0]
+            result = call_result(compared, mine)
         result = "culprit" if mine and mine.name in culprits else result
         call: list[Cell] = [compared.step, compared.rank, record.name, record.module, record.op, record.phase]
         for side in ("input", "output"):

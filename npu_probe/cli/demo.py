@@ -14,13 +14,16 @@ from npu_probe.report.document import write_comparison
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="Folder to write to. Default: a temporary one.")
 def demo(output: Path | None) -> None:
     """Record a small transformer in fp32 and in bf16 with a planted bug, find the bug and write the report."""
-    from npu_probe.demo.runs import PLANTED_BUG, record  # torch is slow to import, and other commands do without
+    import torch  # it is slow to import, and other commands do without
+
+    from npu_probe.demo.runs import PLANTED_BUG, record
 
     folder = output or Path(tempfile.mkdtemp(prefix="npu-probe-demo-"))
     target, reference = folder / "target", folder / "reference"
-    say(f"Recording a small transformer twice. In the second run, {PLANTED_BUG}.\n")
+    say(f"Recording a small transformer in fp32 and in bf16. In the second run, {PLANTED_BUG}.\n")
     record(reference, with_bug=False)
-    record(target, with_bug=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        record(target, with_bug=True)
     say(f"$ {shlex.join(['npu-probe', 'compare', str(target), str(reference)])}")
     result = write_comparison(folder / "report.html", target, reference)
     say_result(result)

@@ -4,7 +4,7 @@ import base64
 import gzip
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from npu_probe.analysis.difference import scale
@@ -12,7 +12,7 @@ from npu_probe.analysis.elementwise import Measures
 from npu_probe.analysis.pairing import pair_values
 from npu_probe.analysis.plan import ComparedStep
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.rows import Distances, standing
+from npu_probe.analysis.rows import Distances, call_result
 from npu_probe.report.pictures import Picture, picture
 from npu_probe.storage.lines import encode
 from npu_probe.storage.records import Content, Record, Value
@@ -72,7 +72,7 @@ class Parts:
         if found:
             self._diverged_in = compared.step
         if found or self.wants_more:
-            calls = list(_compared_calls(compared, found, Distances()))
+            calls = [_compared_call(compared, *pair, found.get(pair[0].name)) for pair in compared.pairs()]
             self._write_part(compared.step, compared.rank, calls)
 
     def add_alone(self, step: int, rank: int, records: Iterable[Record], origins: Collection[str]) -> None:
@@ -128,13 +128,11 @@ class Parts:
         self._file.write(b'<script type="application/gzip" id="%s">%s</script>\n' % (name.encode(), packed))
 
 
-def _compared_calls(compared: ComparedStep, culprits: dict[str, Culprit], distances: Distances) -> Iterator[Call]:
-    for record, partner in compared.pairs():
-        if record.name in culprits:
-            judgement = compared.result.judgements.get(record.name)
-            yield Call(record, partner, "culprit", culprits[record.name].error, judgement and judgement.allowed)
-        else:
-            yield Call(record, partner, *standing(compared, record, partner, distances))
+def _compared_call(compared: ComparedStep, record: Record, partner: Record | None, culprit: Culprit | None) -> Call:
+    error, allowed = compared.result.judgements.get(record.name, (None, None))
+    if culprit is not None:
+        return Call(record, partner, "culprit", error or culprit.error, allowed)
+    return Call(record, partner, call_result(compared, record), error, allowed)
 
 
 def _lone_call(record: Record, is_origin: bool) -> Call:

@@ -17,6 +17,7 @@ class CallPanel {
       const allowed = call.allowed ? `; rounding and the inputs explain up to ${formatError(call.allowed)}` : "";
       fact("Error", `${formatError(call.height)} (relative L2)${allowed}`);
     }
+    if (state === "over") fact("Note", "Not blamed by itself: it may follow from a culprit, or be a partial result that the other run reaches in another order.");
     fact("Source", code(call.source));
     fact("Arguments", code(call.arguments));
     if (call.their_arguments !== null) fact("Reference's", code(call.their_arguments || "no arguments"));

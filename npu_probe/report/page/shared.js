@@ -11,7 +11,7 @@ const STATE_TEXT = {
   equal: "same bits",
   measured: "finite",
   within: "within the band",
-  over: "above the band",
+  over: "above the band, not blamed",
   nonfinite: "NaN or Inf",
   culprit: INDEX.compared ? "culprit" : "origin",
 };
