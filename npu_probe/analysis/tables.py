@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from npu_probe.analysis.plan import ComparedStep
 from npu_probe.analysis.rows import COLUMNS, Cell, rows
 from npu_probe.errors import ConfigError
-from npu_probe.interop.export.targets.csv import _cell as as_plain_text
+from npu_probe.interop.export.targets.csv import as_plain_text
 
 File = str | os.PathLike[str]
 WriteRow = Callable[[list[Cell]], object]

@@ -41,7 +41,17 @@ def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class Named:
-    __slots__ = ("always", "argument_names", "attribute_count", "attribute_names", "mutes", "op", "path", "reference")
+    __slots__ = (
+        "always",
+        "argument_names",
+        "attribute_count",
+        "attribute_names",
+        "label",
+        "mutes",
+        "op",
+        "path",
+        "reference",
+    )
 
     def __init__(self, module: nn.Module, path: str, reference: "weakref.ref[nn.Module]") -> None:
         self.path = path
@@ -50,6 +60,7 @@ class Named:
         self.attribute_count = -1  # when `attribute_names` was worked out
         self.attribute_names: list[str] = []
         self.reference = reference
+        self.label: str | None = None  # if it is no attribute of the model: its name under whichever module calls it
         self.always = False  # the user asked for it, so it is recorded at any level
         self.mutes = False  # nothing inside it is recorded
 
@@ -73,6 +84,8 @@ class Names:
         """None for a wrapper, whose inner module gets the record, and for a module that is not of the model."""
         named = self._by_id.get(id(module))
         if named is not None:
+            if named.label is not None and caller is not None and (outer := self._by_id.get(id(innermost(caller)))):
+                named.path = join(outer.path, named.label)
             return named
         if internals.is_compiler_graph(module):
             return None
@@ -83,7 +96,8 @@ class Names:
         outer = self._by_id.get(id(innermost(caller))) if caller is not None else None
         if caller is not None and outer is not None:
             self._add(innermost(caller), outer.path, again=True)  # children may have been added since
-            self._add(module, join(outer.path, f"({class_name(module)})"))
+            label = f"({class_name(module)})"
+            self._add(module, join(outer.path, label), label=label)
         elif self._every_module:
             self._add_root(module)
         return self._by_id.get(id(module))
@@ -109,11 +123,12 @@ class Names:
         self._has_root = True
         self._add(module, path)
 
-    def _add(self, module: nn.Module, path: str, again: bool = False) -> None:
+    def _add(self, module: nn.Module, path: str, again: bool = False, label: str | None = None) -> None:
         key = id(module)
         if key not in self._by_id:
             self._by_id[key] = Named(module, path, weakref.ref(module, lambda _: self._by_id.pop(key, None)))
+            self._by_id[key].label = label
         elif not again:
             return
         for name, child in module.named_children():
-            self._add(innermost(child), join(path, name))
+            self._add(innermost(child), join(path, name), label=name if self._by_id[key].label else None)

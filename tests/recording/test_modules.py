@@ -108,6 +108,13 @@ def test_module_made_during_forward_and_module_outside_the_model(record):
     assert only(dump, "tanh").call is None
 
 
+def test_shared_module_that_is_no_attribute_belongs_to_each_caller(record):
+    shared = nn.Sequential(nn.Tanh())
+    model = nn.Sequential(Fn(lambda _, x: shared(x)), Fn(lambda _, x: shared(x)))
+    dump = record(model, lambda: train(model))
+    assert [call.module for call in find(dump, "tanh")] == [f"{n}.(Sequential).0" for n in (0, 1, 1, 0)]
+
+
 def test_lazy_module(record):
     model = nn.LazyLinear(2)
     dump = record(model, lambda: train(model))

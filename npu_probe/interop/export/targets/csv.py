@@ -19,10 +19,10 @@ def write(steps: Steps, output: Output) -> None:
         for records in steps:
             for record, side, value in uses_in(records):
                 cells = [*(getattr(record, n) for n in _OF_RECORD), side, *(getattr(value, n) for n in _OF_VALUE)]
-                table.writerow(map(_cell, cells))
+                table.writerow(map(as_plain_text, cells))
 
 
-def _cell(item: object) -> object:
+def as_plain_text(item: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if isinstance(item, tuple):
         return list(item)
