@@ -53,3 +53,10 @@ class _Loader:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         self._callback()
+
+
+def when_imported(name: str, callback: Callable[[], object]) -> None:
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, AfterImport(name, callback))

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from npu_probe.attach.endings import guard_exit
 from npu_probe.attach.job import Job
 from npu_probe.errors import DumpError
+from npu_probe.recording.compiled.feeding import flush_whole
 from npu_probe.recording.identity import Identity, identify, launcher_identity
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.probe import Probe
@@ -43,6 +44,9 @@ class AmbientProbe(Probe):
     @property
     def modules(self) -> FedModules | None:
         return self._modules if isinstance(self._modules, FedModules) else None
+
+    def flush(self) -> None:
+        flush_whole(self)
 
     def finish(self, cause: str) -> None:
         """Close every probe, because the process is about to end."""

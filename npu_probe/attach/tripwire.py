@@ -22,6 +22,9 @@ from npu_probe.attach.job import Job
 from npu_probe.errors import warn
 from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.compiled.feeding import starters
+from npu_probe.recording.compiled.watching import watch_compiled_functions
+from npu_probe.recording.mode_keys import keep_mode_keys
 
 if TYPE_CHECKING:
     from npu_probe.attach.ambient import AmbientProbe
@@ -51,17 +54,22 @@ class Tripwire:
         patch(nn.Module, "__call__", __call__)
         internals.declare_plain_module_call(__call__)
         patch_when_used()  # here, because a graph may be dumped before any module is called
+        starters.append(self._start)
+        watch_compiled_functions()
+        keep_mode_keys()
         SigtermGuard(self._finish).install()
         os.register_at_fork(after_in_child=self._wait_again)
         atexit.register(self._report_silence)
 
     def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._waiting and not _is_helper_process() and not internals.is_compiler_graph(module):
+        if self._waiting and not internals.is_compiler_graph(module):
             self._start()
         modules = self._probe and self._probe.modules
         return modules.observe(original, module, args, kwargs) if modules else original(module, *args, **kwargs)
 
     def _start(self) -> None:
+        if not self._waiting or _is_helper_process():
+            return
         self._saw_call = True
         with self._lock:
             if self._waiting and _probe_class().active is None:  # else an explicit capture has this call
@@ -82,8 +90,8 @@ class Tripwire:
         outermost = self._job.first_pid == os.getpid()
         if outermost and not self._saw_call and not any(self._dump_path.glob("*/run.json")):
             warn(
-                f"Nothing was recorded in {self._dump_path}: recording starts at the first call of an nn.Module "
-                "outside compiled code, and no selected process made one."
+                f"Nothing was recorded in {self._dump_path}: recording starts at the first call of an nn.Module, "
+                "and no selected process made one."
             )
 
 

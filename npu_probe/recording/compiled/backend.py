@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from npu_probe.config import Config, make_config, nearest
 from npu_probe.errors import ConfigError
 from npu_probe.recording.compiled import torch_internals as compiler
 from npu_probe.recording.compiled.execution import Execution
+from npu_probe.recording.compiled.feeding import flush_whole, ledgers, starters
 from npu_probe.recording.compiled.ledger import Ledger
 from npu_probe.recording.compiled.outline import Outline
 from npu_probe.recording.compiled.taps import Tapper
@@ -22,7 +22,7 @@ from npu_probe.recording.stepping import Stepper
 
 _OWN_OPTIONS = ("inner", "inner_options", "taps", "config")
 _TAPS = ("safe", "all")
-_ledgers: "weakref.WeakKeyDictionary[Probe, Ledger]" = weakref.WeakKeyDictionary()
+FEEDS_ACTIVE_PROBE = "npu_probe"  # a key of a graph's `meta`
 
 
 class CompiledProbe(Probe):
@@ -37,17 +37,21 @@ class CompiledProbe(Probe):
         recorder.open_step(0)
 
     def flush(self) -> None:
-        if (ledger := _ledger_of(self)) is not None:
-            ledger.close_calls()
-            ledger.recorder.writer.flush(whole=True)
+        flush_whole(self)
 
 
 def _ledger_of(probe: Probe | None) -> Ledger | None:
     if probe is None or probe._recorder is None or probe._stepper is None:
         return None
-    if probe not in _ledgers:
-        _ledgers[probe] = Ledger(probe._recorder, probe._stepper)
-    return _ledgers[probe]
+    if probe not in ledgers:
+        ledgers[probe] = Ledger(probe._recorder, probe._stepper)
+    return ledgers[probe]
+
+
+def active_ledger() -> Ledger | None:
+    for start in starters:
+        start()
+    return _ledger_of(Probe.active)
 
 
 def backend(
@@ -63,13 +67,15 @@ def backend(
     if taps not in _TAPS:
         raise ConfigError(f"Option 'taps' cannot be {taps!r}. {nearest(taps, _TAPS)}")
     probe = _probe_for(options)
+    if probe is None or probe.watches_eager_code:
+        graph.meta[FEEDS_ACTIVE_PROBE] = True
     if probe is not None and _ledger_of(probe) is None:  # a rank that is not selected
         return inner(graph, inputs)  # type: ignore[no-any-return]
     outline = Outline(graph)
     compiled = _compile(inner, graph, inputs, Tapper(outline, every_node=taps == "all"))
 
     def run(*arguments: Any) -> Any:
-        ledger = _ledger_of(probe or Probe.active)
+        ledger = active_ledger() if probe is None else _ledger_of(probe)
         return compiled(*arguments) if ledger is None else Execution(ledger, outline).call(compiled, arguments)
 
     return run

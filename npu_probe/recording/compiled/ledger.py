@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from npu_probe.errors import NonFiniteError
+from npu_probe.errors import NonFiniteError, warn
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import is_plain, to_json
 from npu_probe.recording.compiled import torch_internals as compiler
@@ -40,6 +40,7 @@ class Ledger:
         self._open: list[Opened] = []  # calls on Python's stack when the last graph ran, outermost first
         self._in_backward: dict[Opened, None] = {}
         self._named_in_step: dict[str, int] = {}
+        self._has_warned = False
         recorder.before_step_ends.append(self.close_calls)
 
     @contextlib.contextmanager
@@ -76,6 +77,25 @@ class Ledger:
                 self._open.append(marks[self])
             outer = marks[self]
         return outer
+
+    def enter_unseen(self, callers: Callers, function: str) -> None:
+        """The same for a graph without taps. With no module call around it, not even its results are recorded."""
+        recorder = self.recorder
+        if recorder.thread().inside_root or internals.current_node() is not None:
+            return
+        if callers.modules and recorder.names.find(callers.modules[0][0], None) is None:
+            return  # not one of the capture's models
+        if self not in callers.entry:
+            callers.entry[self] = 0
+            self._stepper.before_root_call(f"{function}()")
+        if recorder.live and not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"The compiled function {function!r} runs a model, whose modules and fused operators have no records, "
+                "so the dump is incomplete. Compile the model instead, or use backend='npu_probe' with no dump_path."
+            )
+            recorder.note(message, lost=True)
+            warn(message)
 
     def _is_at(self, module: nn.Module, opened: Opened) -> bool:
         named = self.recorder.names.find(module, opened.module())

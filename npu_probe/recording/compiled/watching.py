@@ -1,0 +1,38 @@
+"""Sees the graphs that Dynamo hands to any backend. It waits for Dynamo, which most runs never import."""
+
+import functools
+import sys
+from typing import Any
+
+from npu_probe.ascend.imports import when_imported
+from npu_probe.errors import warn
+from npu_probe.patching import patch
+
+_DYNAMO = "torch._dynamo"
+
+
+@functools.cache
+def watch_compiled_functions() -> None:
+    """It stays for the life of the process, as compiled graphs do."""
+    when_imported(_DYNAMO, _patch)
+
+
+def _patch() -> None:
+    """The private name is here, because `torch_internals` may be the module that is importing Dynamo."""
+    owner: Any = getattr(sys.modules.get(f"{_DYNAMO}.output_graph"), "OutputGraph", None)
+    original: Any = getattr(owner, "call_user_compiler", None)
+
+    def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(output, graph, *args, **kwargs)
+        if output.export:
+            return compiled
+        try:
+            from npu_probe.recording.compiled.functions import announced
+
+            return announced(graph, compiled)
+        except Exception as error:
+            warn(f"A compiled graph runs unnoticed, because reading it failed ({type(error).__name__}: {error}).")
+            return compiled
+
+    if original is not None:
+        patch(owner, "call_user_compiler", call_user_compiler)

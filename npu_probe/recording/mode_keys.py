@@ -1,0 +1,54 @@
+"""Keeps torch's dispatch keys in step with its stack of modes.
+
+`inference_mode` and compiled functions put the keys back as they found them, but not the stack. A step can begin
+inside one. If our mode came then, it would see no more operators. If it went, every later operator would raise.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from npu_probe.ascend.imports import when_imported
+from npu_probe.patching import patch
+from npu_probe.recording import torch_internals as internals
+
+_C: Any = torch._C
+_KEYS = _C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot
+
+
+@functools.cache
+def keep_mode_keys() -> None:
+    """It stays for the life of the process, because a probe may also close inside such a block."""
+    original = torch.inference_mode.__exit__
+
+    @internals.hide_from_dynamo(callees_too=True)
+    def __exit__(block: Any, *exception: Any) -> None:
+        original(block, *exception)
+        _align()
+
+    patch(torch.inference_mode, "__exit__", __exit__)
+    when_imported("torch._dynamo", _align_after_compiled_calls)
+
+
+def _align_after_compiled_calls() -> None:
+    """A compiled function calls this one last, with Dynamo switched off."""
+    owner, name = sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
+    original: Any = getattr(owner, name, None)
+
+    @internals.hide_from_dynamo(callees_too=False)
+    def set_eval_frame(callback: object) -> object:
+        _align()
+        return original(callback)
+
+    if original is not None:
+        patch(owner, name, set_eval_frame)
+
+
+@internals.hide_from_dynamo(callees_too=True)
+def _align() -> None:
+    has_modes = _C._len_torch_dispatch_stack() > 0
+    if has_modes != _C._dispatch_tls_is_dispatch_key_included(_KEYS[0]):
+        for key in _KEYS:
+            _C._dispatch_tls_set_dispatch_key_included(key, has_modes)
