@@ -25,6 +25,14 @@ _OTHER_TASKS = {
     "exception_dump": "It is for MindSpore. Use task 'statistics'.",
 }
 _API_PREFIXES = ("Tensor", "Torch", "Functional", "NPU", "VF", "Aten", "Distributed", "MindSpeed", "Triton")
+# We record ATen operators, and these functions run operators of other names.
+_OPERATORS = {
+    **dict.fromkeys(("linear", "matmul"), "aten.*mm"),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "aten.convolution*"),
+    **{name: f"aten.*{name}*" for name in ("softmax", "log_softmax", "layer_norm", "batch_norm", "group_norm")},
+    "scaled_dot_product_attention": "aten.*scaled_dot_product*",
+    "cross_entropy": "aten.nll_loss*",
+}
 
 
 def is_msprobe_config(settings: Mapping[Any, Any]) -> bool:
@@ -86,7 +94,8 @@ def _pattern(name: str) -> str:
     """msprobe matches substrings of names like `Module.fc.Linear.forward.0` and `Torch.relu.3.forward`."""
     parts = name.strip(".").split(".")
     if parts[0] in _API_PREFIXES and len(parts) > 1:
-        return f"*.{parts[1].strip('_')}*"
+        function = parts[1].strip("_")
+        return _OPERATORS.get(function, f"*.{function}*")
     path = re.sub(r"(\.[A-Z]\w*)?(\.(forward|backward|parameters_grad)(\.\d+)?)?$", "", ".".join(parts), count=1)
     if parts[0] != "Module":
         return f"*{path}*"

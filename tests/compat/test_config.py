@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 
 from npu_probe import ProbeError, ProbeWarning
 from npu_probe.config import make_config
@@ -64,3 +66,18 @@ def test_key_that_records_more_is_named_in_a_warning(section, read):
 def test_key_that_cannot_work_is_named_in_an_error(settings, named, read):
     with pytest.raises(ProbeError, match=named):
         read(**settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "operator"),
+    [
+        ("Functional.linear.0.forward", nn.Linear(4, 4), "aten.addmm.default"),
+        ("Functional.conv1d", nn.Conv1d(2, 2, 1), "aten.convolution.default"),
+        ("Functional.softmax", nn.Softmax(-1), "aten._softmax.default"),
+        ("Functional.layer_norm", nn.LayerNorm(4), "aten.native_layer_norm.default"),
+    ],
+)
+def test_a_function_selects_the_operator_that_it_runs(name, layer, operator, read, record):
+    include = read(statistics={"list": [name]}).include
+    dump = record(layer, lambda: layer(torch.ones(2, 4)), include=include)
+    assert [each.op for each in dump.records()] == [operator]
