@@ -77,6 +77,8 @@ def run(
     \b
     npu-probe run -o runs/npu --level L0 -- torchrun --nproc-per-node 8 train.py
     """
+    if not command[0]:
+        raise ConfigError("The command is empty. Give a program, as in: -- python train.py")
     options = {name: (",".join(value) or None) if name in _REPEATABLE else value for name, value in flags.items()}
     target = file or (options["dump_path"] and os.path.join(options["dump_path"], "")) or variable
     if not target:

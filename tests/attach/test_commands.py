@@ -64,6 +64,7 @@ def test_run_passes_on_signals(tmp_path):
         (("true",), 2, "No folder"),
         (("-o", "dump", "--task", "tensors", "true"), 2, "Did you mean 'tensor'"),
         (("--config", "absent.json", "true"), 2, "Cannot read"),
+        (("-o", "dump", ""), 2, "The command is empty"),
         (("-o", "dump", "./absent"), 127, "cannot run ./absent"),
     ],
 )

@@ -12,9 +12,9 @@ from tests.cases.planted import Case
 MLP = "model.layers.1.mlp"
 
 
-def llama(dtype):
+def llama(dtype, layers=2):
     model, _ = Case(()).prepare("reference")
-    model.model.layers = model.model.layers[:2]
+    model.model.layers = model.model.layers[:layers]
     model.to(dtype)
     ids = torch.randint(256, (2, 32))
 

@@ -190,3 +190,13 @@ def test_atb_statistics_are_shown_and_never_pass(tmp_path):
     value = only(npu_probe.load(good), "Mul").outputs[0]
     assert (value.dtype, value.shape, value.min, value.max, value.tensor()) == ("float16", (2, 3), 2, 12, None)
     assert npu_probe.compare(good, good).verdict == "inconclusive"
+
+
+def test_a_foreign_dump_against_our_own_is_no_pass(tmp_path, record):
+    model, x = torch.nn.Tanh(), torch.randn(4, 4)
+    ours = record(model, lambda: model(x))
+    write_ge(tmp_path / "kernel" / KERNEL, "Tanh", "tanh", 1, [x], [x.tanh()])
+    for foreign in (tmp_path / "kernel", aclgraph_dump(tmp_path / "aclgraph")):
+        for pair in ((ours, foreign), (foreign, ours)):
+            result = npu_probe.compare(*pair)
+            assert result.verdict == "inconclusive" and result.gaps and not result.culprits
