@@ -33,7 +33,8 @@ class Drift:
 
     def allowance(self, name: str | None) -> float:
         """An optimizer that divides by the gradient's size turns an error e into one of about its root."""
-        return _MARGIN * math.sqrt(self._errors.get(name or "") or self._carried.noise)
+        error = self._errors.get(name or "") or self._carried.noise
+        return _MARGIN * max(error, math.sqrt(error))
 
     def worst_gradient(self, name: str, error: float) -> float:
         """An optimizer's state remembers the errors of earlier gradients."""

@@ -117,7 +117,7 @@ class Judge:
             self.report(suspicion)
             flow = flow._replace(noise=flow.error, suspicion=None, blamed=True)
         matters = flow.error > (0.0 if is_discrete(value.dtype) else _FLIP_MATTERS)
-        if flow.flip is not None and matters and not flow.blamed and _is_outcome(record):
+        if flow.flip is not None and matters and not flow.blamed and _is_outcome(record, value, flow.flip):
             self.report(flow.flip)
             flow = flow._replace(flip=None, blamed=True)
         return flow
@@ -151,7 +151,10 @@ def _scope(record: Record) -> tuple[str, int | None, str]:
     return record.module, record.call, record.phase
 
 
-def _is_outcome(record: Record) -> bool:
+def _is_outcome(record: Record, value: Value, flip: Finding) -> bool:
+    if record.kind == "op":  # without module records, a choice is an outcome when it enters a later root call
+        unenclosed = record.parent is None and record.call is not None
+        return unenclosed and record.phase == "forward" and is_discrete(value.dtype) and record.root != flip.record.root
     return record.phase == "forward" and (record.kind == "value" or (record.kind == "module" and record.parent is None))
 
 

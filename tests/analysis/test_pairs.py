@@ -27,3 +27,10 @@ def test_pair(name, level, tmp_path, references):
     if level == "mix":
         assert pair.is_answered_exactly(result), result.culprits
         assert pair.cause is None or result.culprits[0].cause == pair.cause
+
+
+@pytest.mark.parametrize("name", ["llama_flipped_argmax_bf16", "bert_train_autocast"])
+def test_pair_without_module_records(name, tmp_path):
+    pair = PAIRS[name]
+    reference = Pair(pair.job).record(tmp_path / "reference", level="L1")
+    assert pair.is_answered(npu_probe.compare(pair.record(tmp_path / "target", level="L1"), reference))
