@@ -1,5 +1,7 @@
 """Replaces an attribute in a way that can be undone."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,3 +22,25 @@ def patch(owner: object, attribute: str, replacement: object) -> Callable[[], No
             setattr(owner, attribute, original)
 
     return undo
+
+
+def shared(install: Callable[[contextlib.ExitStack], None]) -> Callable[[], Callable[[], None]]:
+    """For patches that several probes want. Each call returns an undo, and the last undo removes the patch."""
+    holders: set[object] = set()
+    undo = contextlib.ExitStack()
+
+    @functools.wraps(install)
+    def hold() -> Callable[[], None]:
+        holder = object()
+        if not holders:
+            install(undo)
+        holders.add(holder)
+
+        def release() -> None:
+            holders.discard(holder)
+            if not holders:
+                undo.close()
+
+        return release
+
+    return hold

@@ -55,8 +55,11 @@ class _Loader:
         self._callback()
 
 
-def when_imported(name: str, callback: Callable[[], object]) -> None:
+def when_imported(name: str, callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that ends the waiting."""
     if name in sys.modules:
         callback()
-    else:
-        sys.meta_path.insert(0, AfterImport(name, callback))
+        return lambda: None
+    finder = AfterImport(name, callback)
+    sys.meta_path.insert(0, finder)
+    return finder.cancel

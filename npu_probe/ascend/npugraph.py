@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from npu_probe.ascend.imports import AfterImport
+from npu_probe.ascend.imports import when_imported
 from npu_probe.errors import ProbeError, warn
 from npu_probe.patching import patch
 from npu_probe.trace.align import PathLike, align_trace
@@ -42,8 +42,8 @@ def patch_when_used() -> Callable[[], None]:
     """The same, but it does nothing in a process that never imports a torch_npu with `debug_dump`."""
     holder = object()
     if not _holders:
-        _when_imported(_GRAPHS, _wrap_debug_dump)
-        _when_imported(_VENDOR_ALIGNER, _replace_vendor_aligner)
+        _undo.callback(when_imported(_GRAPHS, _wrap_debug_dump))
+        _undo.callback(when_imported(_VENDOR_ALIGNER, _replace_vendor_aligner))
     _holders.add(holder)
 
     def undo() -> None:
@@ -52,15 +52,6 @@ def patch_when_used() -> Callable[[], None]:
             _undo.close()
 
     return undo
-
-
-def _when_imported(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
-        action()
-        return
-    finder = AfterImport(name, action)
-    sys.meta_path.insert(0, finder)
-    _undo.callback(finder.cancel)
 
 
 def _graph_class() -> Any:

@@ -1,6 +1,7 @@
 """`npu-probe export`."""
 
 import sys
+import os
 from pathlib import Path
 
 import click
@@ -32,7 +33,7 @@ def export(dump: str, target: str, folder: str, steps: Numbers, ranks: Numbers, 
     Exits 2 if nothing could be written, or if a tensor's file was damaged.
     """
     run = load(dump)
-    output = export_run(run, target, Path(folder).expanduser(), steps, ranks, pattern)
+    output = export_run(run, target, Path(os.path.expanduser(folder)), steps, ranks, pattern)
     say(f"Wrote {output.files:,} files to {output.folder}, {MANIFEST} among them.")
     for note in output.notes:
         say(f"  note      {note}")

@@ -4,23 +4,23 @@
 inside one. If our mode came then, it would see no more operators. If it went, every later operator would raise.
 """
 
-import functools
+import contextlib
 import sys
 from typing import Any
 
 import torch
 
 from npu_probe.ascend.imports import when_imported
-from npu_probe.patching import patch
+from npu_probe.patching import patch, shared
 from npu_probe.recording import torch_internals as internals
 
 _C: Any = torch._C
 _KEYS = _C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot
 
 
-@functools.cache
-def keep_mode_keys() -> None:
-    """It stays for the life of the process, because a probe may also close inside such a block."""
+@shared
+def keep_mode_keys(undo: contextlib.ExitStack) -> None:
+    """A probe may close inside an inference block: `with` has looked up our `__exit__` by then."""
     original = torch.inference_mode.__exit__
 
     @internals.hide_from_dynamo(callees_too=True)
@@ -28,11 +28,11 @@ def keep_mode_keys() -> None:
         original(block, *exception)
         _align()
 
-    patch(torch.inference_mode, "__exit__", __exit__)
-    when_imported("torch._dynamo", _align_after_compiled_calls)
+    undo.callback(patch(torch.inference_mode, "__exit__", __exit__))
+    undo.callback(when_imported("torch._dynamo", lambda: _align_after_compiled_calls(undo)))
 
 
-def _align_after_compiled_calls() -> None:
+def _align_after_compiled_calls(undo: contextlib.ExitStack) -> None:
     """A compiled function calls this one last, with Dynamo switched off."""
     owner, name = sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
     original: Any = getattr(owner, name, None)
@@ -43,7 +43,7 @@ def _align_after_compiled_calls() -> None:
         return original(callback)
 
     if original is not None:
-        patch(owner, name, set_eval_frame)
+        undo.callback(patch(owner, name, set_eval_frame))
 
 
 @internals.hide_from_dynamo(callees_too=True)

@@ -133,7 +133,7 @@ class ModuleSource:
         flags = frame.flags + ("recomputed",) * frame.recomputed
         if internals.runs_compiled(module):
             flags += ("compiled",)
-            hidden = "only the backend 'npu_probe' can record its submodules and fused operators"
+            hidden = "its submodules and fused operators have records only with the backend 'npu_probe'"
             recorder.note(f"Module {named.path!r} is compiled: {hidden}.")
             module = innermost(module)
         choice = recorder.selection.choose(named.path, named.op)

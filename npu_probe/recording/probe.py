@@ -16,9 +16,11 @@ from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.compiled.watching import watch_compiled_functions
 from npu_probe.recording.gradients import Gradients
 from npu_probe.recording.graphs.source import DeviceGraphs
 from npu_probe.recording.identity import Identity, default_disk_budget, describe, identify
+from npu_probe.recording.mode_keys import keep_mode_keys
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
@@ -88,6 +90,8 @@ class Probe:
         for source in (self._stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         self._undo.callback(patch_when_used())
+        self._undo.callback(keep_mode_keys())
+        self._undo.callback(watch_compiled_functions())
         if self.config.level in ("mix", "L1", "L2"):
             recorder.mode = OperatorMode(recorder)
             self._undo.callback(internals.admit_higher_order_operators(OperatorMode))

@@ -1,6 +1,7 @@
 """The first promise: a capture does not change the run."""
 
 import functools
+import sys
 import threading
 
 import pytest
@@ -52,6 +53,8 @@ def installed():
     return (
         hooks,
         nn.Module.__call__,
+        torch.inference_mode.__exit__,
+        list(sys.meta_path),
         torch.autograd._engine_run_backward,
         optimizer.Optimizer.__init__,
         dict(optimizer._global_optimizer_pre_hooks),

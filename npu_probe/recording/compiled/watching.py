@@ -1,23 +1,22 @@
 """Sees the graphs that Dynamo hands to any backend. It waits for Dynamo, which most runs never import."""
 
-import functools
+import contextlib
 import sys
 from typing import Any
 
 from npu_probe.ascend.imports import when_imported
 from npu_probe.errors import warn
-from npu_probe.patching import patch
+from npu_probe.patching import patch, shared
 
 _DYNAMO = "torch._dynamo"
 
 
-@functools.cache
-def watch_compiled_functions() -> None:
-    """It stays for the life of the process, as compiled graphs do."""
-    when_imported(_DYNAMO, _patch)
+@shared
+def watch_compiled_functions(undo: contextlib.ExitStack) -> None:
+    undo.callback(when_imported(_DYNAMO, lambda: _patch(undo)))
 
 
-def _patch() -> None:
+def _patch(undo: contextlib.ExitStack) -> None:
     """The private name is here, because `torch_internals` may be the module that is importing Dynamo."""
     owner: Any = getattr(sys.modules.get(f"{_DYNAMO}.output_graph"), "OutputGraph", None)
     original: Any = getattr(owner, "call_user_compiler", None)
@@ -35,4 +34,4 @@ def _patch() -> None:
             return compiled
 
     if original is not None:
-        patch(owner, "call_user_compiler", call_user_compiler)
+        undo.callback(patch(owner, "call_user_compiler", call_user_compiler))
