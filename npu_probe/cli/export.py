@@ -1,7 +1,7 @@
 """`npu-probe export`."""
 
-import sys
 import os
+import sys
 from pathlib import Path
 
 import click
