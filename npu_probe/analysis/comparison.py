@@ -15,9 +15,9 @@ from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
 from npu_probe.analysis.tables import open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
+from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
 from npu_probe.storage.reader import Run
-from npu_probe.storage.step import collector_paused
 
 Progress = Callable[[int, int], object]
 

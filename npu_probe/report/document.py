@@ -17,13 +17,13 @@ from npu_probe.analysis.nonfinite import find_nonfinite
 from npu_probe.analysis.plan import Dump, make_plan
 from npu_probe.analysis.result import Culprit, Result
 from npu_probe.analysis.tables import File, output_file
+from npu_probe.collector import collector_paused
 from npu_probe.interop.loading import load
 from npu_probe.report import parts as limits
 from npu_probe.report.banner import banner
 from npu_probe.report.parts import Parts
 from npu_probe.report.verdict import coverage_text, headline
 from npu_probe.storage.reader import Run
-from npu_probe.storage.step import collector_paused
 
 _SCRIPTS = ("shared.js", "plot.js", "tree.js", "call.js", "main.js")
 _TONES = {"diverged": "bad", "nonfinite": "bad", "inconclusive": "unsure"}

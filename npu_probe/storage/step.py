@@ -1,9 +1,7 @@
 """Builds the records of one step from its lines: merges equal values, and links and names the calls."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Line, SourceLine, ValueLine
@@ -13,18 +11,6 @@ from npu_probe.storage.tensors import TensorStore
 
 _UNREAD = (fmt.VIEW, fmt.DEFERRED)
 _Sizes = tuple[int, ...]
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Records form no cycles, so looking for some only costs time, and the more so the larger a step is."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStore) -> list[Record]:

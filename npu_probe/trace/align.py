@@ -1,12 +1,11 @@
 """`align_trace`."""
 
-import contextlib
-import gc
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from npu_probe.collector import collector_paused
 from npu_probe.errors import warn
 from npu_probe.trace import files
 from npu_probe.trace.files import Event, TraceError
@@ -47,22 +46,10 @@ def align_file(path: PathLike, output: PathLike | None, merge_gap: float) -> Ali
     if not (isinstance(merge_gap, int | float) and 0 <= merge_gap < LARGEST_TIME):
         raise TraceError(f"`merge_gap` cannot be {merge_gap!r}. Give a finite number, 0 or more.")
     try:
-        with _collector_paused():
+        with collector_paused():
             return _align(Path(path), files.output_path(Path(path), output), float(merge_gap))
     except TraceError as error:
         raise TraceError(f"Cannot align {os.fspath(path)}. {error}") from error.__cause__
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Events form no reference cycles, so scanning millions of them again and again would be wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _align(path: Path, output: Path, merge_gap: float) -> Alignment:
