@@ -98,7 +98,7 @@ class ModuleSource:
         caller = thread.frame
         _claim_nodes(thread, caller)
         frame = thread.frame = recorder.open_frame(thread, named.path, recomputed=internals.current_node() is not None)
-        frame.module, frame.source = module, recorder.sources.caller()
+        frame.module, frame.source = module, recorder.sources.caller(ours=2)
         call = edges = None
         given: Given = []
         try:
@@ -161,7 +161,8 @@ class ModuleSource:
             known = recorder.values.read(tensor, "activation", choice)
             given.append((len(call.inputs), tensor, internals.version(tensor)))
             call.inputs.append((path, known, known.role, False))
-        for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(module), strict=True):
+        parameters, buffers = internals.own_tensors(module)
+        for role, tensors in (("parameter", parameters), ("buffer", buffers)):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     if role == "buffer" and not nn.parameter.is_lazy(tensor):

@@ -1,8 +1,9 @@
 """Records operators, through a dispatch mode."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from npu_probe.errors import NonFiniteError
@@ -22,7 +23,7 @@ from npu_probe.recording.sources import Source
 from npu_probe.storage.format import CallLine
 
 
-class OpenCall(NamedTuple):
+class OpenCall(msgspec.Struct, gc=False):
     call: Call | None  # None if it is not selected; its writes still count
     source: Source | None
     choice: Choice
@@ -39,6 +40,7 @@ class OperatorMode(internals.TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
+        self._has_met_shards = False
         self._collectives = Collectives()
         self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
         self._checks = Checks(recorder) if recorder.config.task == "check" else None
@@ -59,9 +61,10 @@ class OperatorMode(internals.TorchDispatchMode):
         facts = facts_of(func)
         recorder = self._recorder
         if types and _unwraps_itself(types) and isinstance(func, internals.OpOverload):
+            self._has_met_shards = True
             return NotImplemented  # the subclass goes first, and we see its local operators and collectives
         opened = catcher = None
-        if recorder.live and not facts.ignored and not distributed.is_planning_shards():
+        if recorder.live and not facts.ignored and not (self._has_met_shards and distributed.is_planning_shards()):
             try:
                 opened = self._before(facts, args, kwargs)
             except Exception as error:
@@ -158,7 +161,7 @@ class OperatorMode(internals.TorchDispatchMode):
         call.thread = thread.number
         frame, node = thread.frame, internals.current_node()
         if node is None or (frame is not None and frame.recomputed) or _is_recomputing(recorder):
-            source = recorder.sources.caller()
+            source = recorder.sources.caller(ours=3)
             call.root = recorder.root
             if node is not None:
                 call.flags += ("recomputed",)

@@ -37,9 +37,12 @@ class Sources:
         self._ids = itertools.count()
         self._files: dict[str, dict[int, Source] | None] = {}
 
-    def caller(self) -> Source | None:
-        """The innermost frame that is neither torch's nor ours."""
-        frame: FrameType | None = sys._getframe(2)
+    def caller(self, ours: int = 1) -> Source | None:
+        """The innermost frame that is neither torch's nor ours. Looking at a frame costs, so `ours` are skipped."""
+        try:
+            frame: FrameType | None = sys._getframe(1 + ours)
+        except ValueError:  # a thread of autograd's has no frames but ours
+            return None
         while frame is not None:
             file = frame.f_code.co_filename
             try:
@@ -47,7 +50,7 @@ class Sources:
             except KeyError:
                 lines = self._files[file] = {} if is_users_file(file) else None
             if lines is not None:
-                return lines.get(frame.f_lineno) or self.at(file, frame.f_lineno or 0)
+                return lines.get(number := frame.f_lineno) or self.at(file, number or 0)
             frame = frame.f_back
         return None
 

@@ -41,10 +41,6 @@ class Unfinished(NamedTuple):
 Item = Line | Unfinished | Callable[[], object]
 
 
-def _overflows(line: ValueLine) -> bool:
-    return line.summary is not None and line.summary.norm == math.inf
-
-
 class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
 
@@ -69,7 +65,9 @@ class Writer:
         if self._closing and threading.current_thread() is not self._thread:
             return
         # Encoded while it is in the cache. Queued as objects, lines would also bring on full garbage collections.
-        is_final = type(item) is CallLine or (type(item) is ValueLine and not _overflows(item))
+        is_final = type(item) is CallLine or (
+            type(item) is ValueLine and (item.summary is None or item.summary.norm != math.inf)
+        )
         self._items.append(msgspec.Raw(encode(item)) if is_final else item)
         if type(item) is not Unfinished:
             if len(self._items) <= self._most_lines:
