@@ -24,7 +24,7 @@ SETTINGS = {
     "L0 statistics": {"level": "L0", "task": "statistics"},
     "mix statistics": {"level": "mix", "task": "statistics"},
     "mix tensor": {"level": "mix", "task": "tensor"},
-    "step not selected": {"level": "mix", "task": "statistics", "steps": [10**9]},
+    "step not selected": {"level": "mix", "task": "statistics", "steps": [10**6]},
 }
 
 
