@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import npu_probe
 from tests.cases.planted import CASES
@@ -18,7 +19,10 @@ def test_planted_case(name, level, task, record, references):
     if (level, task) not in references:
         references[level, task] = record(*case.prepare("reference"), level=level, task=task)
     result = npu_probe.compare(record(*case.prepare("target"), level=level, task=task), references[level, task])
-    if case.culprit is None:
+    if (name, level) == ("sdpa_bf16", "L1") and torch.__version__ < "2.9":
+        # Its attention casts weights that nothing reads, and L1 has no module result to cover that.
+        assert (result.verdict, result.culprits) == ("inconclusive", [])
+    elif case.culprit is None:
         assert result.verdict in ("identical", "rounding"), (result.culprits, result.gaps)
     else:
         assert result.verdict == "diverged"
