@@ -33,6 +33,19 @@ Call = CallLine[Known]
 _MOST_NOTES = 200
 
 
+class _Farewell:
+    """Takes the mode off a thread that ends. Left on, C++ frees it later, and aborts a process that is exiting."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = weakref.ref(recorder)
+        self._thread = threading.get_ident()
+
+    def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
+        recorder = self._recorder()
+        if recorder is not None and recorder.mode is not None and current() == self._thread and not recorder.closed:
+            internals.set_mode(recorder.mode, False)
+
+
 class Recorder:
     def __init__(self, config: Config, writer: Writer, models: Iterable[nn.Module] | None) -> None:
         self.config = config
@@ -76,6 +89,7 @@ class Recorder:
             state = self._local.state = ThreadState(next(self._thread_numbers))
             state.keeps_mode = self.every_thread_keeps_mode
             self._threads.add(state)
+            self._local.farewell = _Farewell(self)
         return state
 
     def open_step(self, step: int) -> None:

@@ -95,9 +95,10 @@ def test_workers_get_their_own_folders_however_they_end(tmp_path):
             for worker in workers:
                 worker.start()
             workers[3].terminate()
-            subprocess.run([sys.executable, __file__, "worker"], check=True)
+            code = subprocess.run([sys.executable, __file__, "worker"]).returncode
             ready.wait()
             workers[0].terminate()
+            assert code == 0, code
             print([worker.join() or worker.exitcode for worker in workers])
     """
     done = run_script(tmp_path, source, NPU_PROBE="dump")

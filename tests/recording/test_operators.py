@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import npu_probe
+from npu_probe.recording import torch_internals as internals
 from tests.cases.workloads import Fn, mlp, train
 from tests.support import find, only
 
@@ -126,3 +128,15 @@ def test_names_are_unique_and_ids_link_up(record):
     second = [call for call in records if call.op == "aten.addmm.default"][1]
     assert (second.call, second.root, second.parent.op, second.parent.parent.module) == (1, 0, "Linear", "")
     assert second.inputs[1].producer == "fc:aten.addmm.default:forward"
+
+
+def test_thread_that_ends_takes_its_mode_with_it(tmp_path, monkeypatch):
+    changes, set_mode = [], internals.set_mode
+    monkeypatch.setattr(internals, "set_mode", lambda mode, on: (changes.append(on), set_mode(mode, on))[1])
+    with npu_probe.capture(tmp_path) as probe:
+        probe._recorder.every_thread_keeps_mode = True  # as under NPU_PROBE
+        changes.clear()
+        thread = threading.Thread(target=lambda: nn.ReLU()(torch.ones(1)))
+        thread.start()
+        thread.join()
+        assert changes == [True, False]
