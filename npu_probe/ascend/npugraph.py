@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,15 +15,14 @@ import xxhash
 
 from npu_probe.ascend.imports import when_imported
 from npu_probe.errors import ProbeError, warn
-from npu_probe.patching import patch
+from npu_probe.patching import patch, shared
 from npu_probe.trace.align import PathLike, align_trace
 
 _GRAPHS = "torch_npu.npu.graphs"
 _VENDOR_ALIGNER = "torch_npu.npu._npugraph_utils"
 
 _in_debug_dump = ContextVar("in_debug_dump", default=False)
-_holders: set[object] = set()  # a capture, NPU_PROBE and the user may all ask for the patch
-_undo = contextlib.ExitStack()
+_held = threading.Event()  # if someone has patched over us, our wrappers stay, and step aside once this is clear
 
 
 def patch_npugraph() -> Callable[[], None]:
@@ -38,34 +38,27 @@ def patch_npugraph() -> Callable[[], None]:
     return patch_when_used()
 
 
-def patch_when_used() -> Callable[[], None]:
+@shared
+def patch_when_used(undo: contextlib.ExitStack) -> None:
     """The same, but it does nothing in a process that never imports a torch_npu with `debug_dump`."""
-    holder = object()
-    if not _holders:
-        _undo.callback(when_imported(_GRAPHS, _wrap_debug_dump))
-        _undo.callback(when_imported(_VENDOR_ALIGNER, _replace_vendor_aligner))
-    _holders.add(holder)
-
-    def undo() -> None:
-        _holders.discard(holder)
-        if not _holders:
-            _undo.close()
-
-    return undo
+    _held.set()
+    undo.callback(_held.clear)
+    undo.callback(when_imported(_GRAPHS, lambda: _wrap_debug_dump(undo)))
+    undo.callback(when_imported(_VENDOR_ALIGNER, lambda: _replace_vendor_aligner(undo)))
 
 
 def _graph_class() -> Any:
     return getattr(sys.modules[_GRAPHS], "NPUGraph", None)
 
 
-def _wrap_debug_dump() -> None:
+def _wrap_debug_dump(undo: contextlib.ExitStack) -> None:
     original = getattr(_graph_class(), "debug_dump", None)
     if original is None:
         return
 
     @functools.wraps(original)
     def debug_dump(graph: object, /, *args: Any, **kwargs: Any) -> Any:
-        if not _holders or _in_debug_dump.get():
+        if not _held.is_set() or _in_debug_dump.get():
             return original(graph, *args, **kwargs)
         path: Any = args[0] if args else kwargs.get("debug_path")
         before = _file_state(path)
@@ -82,21 +75,21 @@ def _wrap_debug_dump() -> None:
                 warn(f"The raw dump is intact, but its aligned trace was not written or updated. {error}")
         return result
 
-    _undo.callback(patch(_graph_class(), "debug_dump", debug_dump))
+    undo.callback(patch(_graph_class(), "debug_dump", debug_dump))
 
 
-def _replace_vendor_aligner() -> None:
+def _replace_vendor_aligner(undo: contextlib.ExitStack) -> None:
     module = sys.modules[_VENDOR_ALIGNER]
     original = getattr(module, "align_trace_json", None)
     if original is None:
         return
 
     def align_trace_json(input: PathLike, output: PathLike | None = None, merge_gap: float = 0.0) -> Any:
-        if not _holders:
+        if not _held.is_set():
             return original(input, output, merge_gap)
         return None if _in_debug_dump.get() else align_trace(input, output, merge_gap)
 
-    _undo.callback(patch(module, "align_trace_json", align_trace_json))
+    undo.callback(patch(module, "align_trace_json", align_trace_json))
 
 
 def _file_state(path: Any) -> tuple[int, ...] | None:
