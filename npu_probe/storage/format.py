@@ -24,6 +24,7 @@ SKIPPED = "skipped"
 FUSED = "fused"
 MISSING = "missing"
 
+SKIPPED_STEP = "skipped"  # the flag of metrics from a step whose update the loss scaler refused
 GRAPH = "graph"  # the flag of records from inside a compiled graph
 REGION = "compiled.region"  # the `op` of a record that stands for the operators between two taps
 
@@ -157,6 +158,22 @@ class FileEntry(Line, tag="file"):
 class Note(Line, tag="note"):
     message: str
     lost: bool = False  # records are missing because of this
+
+
+class Alert(Line, tag="alert"):
+    """What the monitor found wrong with a step."""
+
+    kind: str  # "nonfinite", "spike" or "vanished"
+    parameter: str  # or module, for an activation
+    quantity: str
+    step: int
+    rank: int
+    detail: str
+    others: int = 0  # how many more parameters show it in that step
+    inherited: bool = False  # it reached this rank from another
+
+    def __str__(self) -> str:
+        return f"step {self.step}, rank {self.rank}: {self.parameter}:{self.quantity} {self.detail}"
 
 
 class Closed(Line, tag="closed"):

@@ -14,7 +14,7 @@ from npu_probe.storage.records import Record
 from npu_probe.storage.step import build_records
 from npu_probe.storage.tensors import TensorStore
 
-_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | Closed | Reopened)
+_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | fmt.Alert | Closed | Reopened)
 _RECORDS = LineDecoder[Line](fmt.ValueLine | CallLine[int] | fmt.SourceLine | StepStart | StepEnd)
 
 
@@ -24,6 +24,7 @@ class ProcessDump:
         self.header = read_header(folder)
         self.complete = True
         self.warnings: list[str] = []
+        self.alerts: list[fmt.Alert] = []
         self.starts: dict[int, StepEntry] = {}
         if not self._read_index():
             if self.complete:
@@ -50,6 +51,8 @@ class ProcessDump:
             elif isinstance(line, Note):
                 self.warnings.append(line.message)
                 self.complete &= not line.lost
+            elif isinstance(line, fmt.Alert):
+                self.alerts.append(line)
             closed = isinstance(line, Closed) or (closed and not isinstance(line, Reopened))
         return closed
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from npu_probe.config import numbers
 from npu_probe.errors import DumpError
 from npu_probe.storage.folder import FOLDER_PATTERN, process_folders
-from npu_probe.storage.format import HEADER_FILE, Header
+from npu_probe.storage.format import HEADER_FILE, Alert, Header
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.records import Record
 
@@ -55,6 +55,13 @@ class Run:
         if self._absent_ranks:
             found.append(f"{self.path} is incomplete: it has no folder for ranks {self._absent_ranks}.")
         return list(dict.fromkeys(found))
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """What the monitor found, by step. Within a step, origins come before what other ranks inherited."""
+        ours = (process for process in self._processes.values() if isinstance(process, ProcessDump))
+        found = (alert for process in ours for alert in process.alerts)
+        return sorted(found, key=lambda alert: (alert.step, alert.inherited, alert.rank))
 
     def header(self, rank: int | None = None) -> Header:
         """The configuration, library versions, device and numerics flags of a rank; by default the first."""

@@ -88,7 +88,10 @@ class Writer:
         return make()
 
     def note(self, message: str, lost: bool = False) -> None:
-        self.put(lambda: self._guarded(lambda: self._files.index(Note(message, lost))))
+        self.index(Note(message, lost))
+
+    def index(self, line: Line) -> None:
+        self.put(lambda: self._guarded(lambda: self._files.index(line)))
 
     def flush(self, whole: bool = False) -> None:
         """With `whole`, the dump then reads as complete, until more is written."""

@@ -1,0 +1,1 @@
+"""The training monitor: gradients and optimizer state over a long run."""

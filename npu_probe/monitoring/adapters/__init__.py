@@ -1,0 +1,1 @@
+"""One adapter for each training framework. None of them imports its framework before the run has."""
