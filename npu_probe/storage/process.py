@@ -34,7 +34,18 @@ class ProcessDump:
         self._next_start = dict(zip(self.starts, places[1:], strict=False))
 
     def read_step(self, step: int, rank: int) -> list[Record]:
-        return build_records(self._step_lines(self.starts[step]), step, rank, TensorStore(self.folder))
+        return build_records(self.step_lines(step, _RECORDS), step, rank, TensorStore(self.folder))
+
+    def step_lines(self, step: int, decoder: LineDecoder[Line]) -> list[Line]:
+        """Markers included. The decoder must know those of a step's start and end."""
+        lines = list(itertools.chain.from_iterable(self._stretches(self.starts[step], decoder)))
+        foreign = [line for line in lines if type(line) is StepStart and line.step != step]
+        if foreign:
+            del lines[lines.index(foreign[0]) :]
+        # A step goes on after a marker that a flush wrote, so only the last line counts.
+        if self.complete and not (lines and type(lines[-1]) is StepEnd):
+            self._damaged(f"Step {step} in {self.folder} has no end marker, so the dump is incomplete.")
+        return lines
 
     def _damaged(self, message: str) -> None:
         self.complete = False
@@ -69,18 +80,7 @@ class ProcessDump:
             if isinstance(line, StepStart):
                 self.starts[line.step] = StepEntry(line.step, segment, offset)
 
-    def _step_lines(self, start: StepEntry) -> Iterator[Line]:
-        ended = False
-        for line in itertools.chain.from_iterable(self._stretches(start)):
-            if type(line) is StepStart and line.step != start.step:
-                break
-            ended = type(line) is StepEnd  # a step goes on after a marker that a flush wrote
-            if not ended:
-                yield line
-        if self.complete and not ended:
-            self._damaged(f"Step {start.step} in {self.folder} has no end marker, so the dump is incomplete.")
-
-    def _stretches(self, start: StepEntry) -> Iterator[Iterable[Line]]:
+    def _stretches(self, start: StepEntry, decoder: LineDecoder[Line]) -> Iterator[Iterable[Line]]:
         """A step's lines in each segment. After a cut segment, the next one goes on in the middle of a later step."""
         last, stop = self._next_start.get(start.step, (None, None))
         for segment in itertools.count(start.segment) if last is None else range(start.segment, last + 1):
@@ -88,16 +88,16 @@ class ProcessDump:
             if not (self.folder / name).exists():
                 return
             yield self._stretch(
-                name, start.offset if segment == start.segment else 0, stop if segment == last else None
+                name, start.offset if segment == start.segment else 0, stop if segment == last else None, decoder
             )
 
-    def _stretch(self, name: str, first: int, stop: int | None) -> Iterable[Line]:
+    def _stretch(self, name: str, first: int, stop: int | None, decoder: LineDecoder[Line]) -> Iterable[Line]:
         with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:
             file.seek(first)
-            lines = _RECORDS.decode_all(file.read(-1 if stop is None else max(0, stop - first)))
+            lines = decoder.decode_all(file.read(-1 if stop is None else max(0, stop - first)))
             if lines is not None:
                 return lines
-        placed = self._lines(name, first, _RECORDS)  # it says what is wrong
+        placed = self._lines(name, first, decoder)  # it says what is wrong
         return (line for _, line in itertools.takewhile(lambda each: stop is None or each[0] < stop, placed))
 
     def _lines_from(self, start: StepEntry) -> Iterator[tuple[int, int, Line]]:

@@ -67,6 +67,9 @@ class Run:
         """The configuration, library versions, device and numerics flags of a rank; by default the first."""
         return self._processes[self.ranks[0] if rank is None else rank].header
 
+    def process(self, rank: int) -> Process:
+        return self._processes[rank]
+
     def steps_of(self, rank: int) -> list[int]:
         return sorted(self._processes[rank].starts) if rank in self._processes else []
 
