@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from npu_probe.checking.references import register_reference
     from npu_probe.errors import ProbeError, ProbeWarning
     from npu_probe.interop.loading import load
+    from npu_probe.monitoring.monitor import monitor
     from npu_probe.recording.probe import Probe, capture, flush, save
     from npu_probe.report.assertion import assert_close
     from npu_probe.trace.align import align_trace
@@ -29,6 +30,7 @@ __all__ = [
     "compare",
     "flush",
     "load",
+    "monitor",
     "register_reference",
     "save",
 ]
@@ -43,6 +45,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "flush": "recording.probe",
     "load": "interop.loading",
+    "monitor": "monitoring.monitor",
     "register_reference": "checking.references",
     "save": "recording.probe",
 }

@@ -1,5 +1,6 @@
 """The options of a capture: one typed, validated configuration for every way in."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -15,6 +16,10 @@ from npu_probe.msprobe_config import is_msprobe_config, translate
 from npu_probe.settings_file import read_mapping
 
 PHASES = ("forward", "backward", "optimizer")
+DEFAULT_QUANTITIES = ("grad", "param", "exp_avg", "exp_avg_sq")
+ACTIVATIONS = ("activation", "activation_grad")
+QUANTITIES = (*DEFAULT_QUANTITIES, "local_grad", "update", "ratio", "sign_agreement", *ACTIVATIONS)
+ALERTS = ("nonfinite", "spike", "vanished")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -87,6 +92,36 @@ def _globs(value: object) -> tuple[str, ...]:
 
 def _phases(value: object) -> tuple[str, ...]:
     return tuple(map(choice(*PHASES), _items(value))) or PHASES
+
+
+def _quantities(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(choice(*QUANTITIES), _items(value)))) or DEFAULT_QUANTITIES
+
+
+def _alerts(value: object) -> tuple[str, ...]:
+    if isinstance(value, bool):
+        return ALERTS if value else ()
+    return tuple(map(choice(*ALERTS), _items(value)))
+
+
+def _positive(value: object) -> int:
+    if not str(value).strip().isdecimal() or int(str(value)) < 1:
+        raise ValueError("Give a whole number from 1 up.")
+    return int(str(value))
+
+
+def _how_often(value: object) -> int:
+    try:
+        return int(str(value)) if str(value).strip().isdecimal() else int(_switch(value))
+    except ValueError:
+        raise ValueError("Give how often at most, or true for once.") from None
+
+
+def _factor(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 1 < float(str(value)) < float("inf"):
+            return float(str(value))
+    raise ValueError("Give a number above 1.")
 
 
 def _size(value: object) -> int:
@@ -177,6 +212,29 @@ def make_torchair_dump(section: object, where: str = " in the section `torchair`
 
 
 @dataclass(frozen=True)
+class MonitorOptions:
+    """docs/monitor.md explains each option."""
+
+    interval: int = _option(_positive, 1)
+    quantities: tuple[str, ...] = _option(_quantities, DEFAULT_QUANTITIES)
+    modules: tuple[str, ...] = _option(_globs, ())
+    alerts: tuple[str, ...] = _option(_alerts, ALERTS)
+    spike_factor: float = _option(_factor, 8.0)
+    capture_on_alert: int = _option(_how_often, 0)
+
+    def __post_init__(self) -> None:
+        if self.modules and not set(ACTIVATIONS) & set(self.quantities):
+            object.__setattr__(self, "quantities", (*self.quantities, *ACTIVATIONS))
+
+
+def _monitor(section: object) -> MonitorOptions | None:
+    """`true` stands for an empty section."""
+    if isinstance(section, Mapping):
+        return MonitorOptions(**_parse_options(section, " in the section `monitor`", MonitorOptions))
+    return MonitorOptions() if _switch(section) else None
+
+
+@dataclass(frozen=True)
 class Config:
     """docs/configuration.md explains each option."""
 
@@ -198,6 +256,7 @@ class Config:
     overwrite: bool = _option(_switch, False)
     enabled: bool = _option(_switch, True)
     torchair: TorchairDump | None = _option(make_torchair_dump, None)
+    monitor: MonitorOptions | None = _option(_monitor, None)
 
     def __post_init__(self) -> None:
         if self.task == "check" and self.level not in ("mix", "L1"):
@@ -213,19 +272,22 @@ class Config:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, TorchairDump):
+    if isinstance(value, TorchairDump | MonitorOptions):
         return {name: _plain(inner) for name, inner in vars(value).items()}
     return str(value) if isinstance(value, Path | Numbers) else value
 
 
 def _parse_options(
-    options: Mapping[Any, Any], where: str, schema: type[Config | TorchairDump] = Config
+    options: Mapping[Any, Any],
+    where: str,
+    schema: type[Config | TorchairDump | MonitorOptions] = Config,
+    also_valid: Iterable[str] = (),
 ) -> dict[str, Any]:
     parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(schema)}
     parsed = {}
     for name, value in options.items():
         if name not in parsers:
-            raise ConfigError(f"Unknown option {name!r}{where}. {nearest(name, parsers)}")
+            raise ConfigError(f"Unknown option {name!r}{where}. {nearest(name, [*also_valid, *parsers])}")
         if value is not None:
             try:
                 parsed[name] = parsers[name](value)
@@ -237,9 +299,15 @@ def _parse_options(
 
 
 def make_config(
-    file: str | os.PathLike[str] | None, options: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    file: str | os.PathLike[str] | None,
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+    monitor: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Options beat the file, and the file beats the defaults of the way in. None means not given."""
+    """Options beat the file, and the file beats the defaults of the way in. None means not given.
+
+    `monitor` turns that section on, and its options beat those that the section has.
+    """
     merged = _parse_options(defaults or {}, "")
     if file is not None:
         if not isinstance(file, str | os.PathLike):
@@ -247,8 +315,13 @@ def make_config(
         settings = read_mapping(Path(file))
         if Path(file).suffix.lower() == ".json" and is_msprobe_config(settings):
             settings = translate(settings, options.get("task"), f" in {file}")
+        if settings.get("monitor", False) is None:  # how YAML reads an empty section
+            settings = {**settings, "monitor": True}
         merged |= _parse_options(settings, f" in {file}")
-    merged |= _parse_options(options, "")
+    merged |= _parse_options(options, "", also_valid=monitor or ())
+    if monitor is not None:
+        section = merged.get("monitor") or MonitorOptions()
+        merged["monitor"] = dataclasses.replace(section, **_parse_options(monitor, "", MonitorOptions))
     if "dump_path" not in merged:
         raise ConfigError("No folder to write to. Give `dump_path` as an argument or in the configuration file.")
     return Config(**merged)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from npu_probe.config import Config, TorchairDump
 
 _BAD_CONFIGURATION = 2
+_armed: list[Job] = []
 
 
 class _AfterImport(AfterImport):
@@ -23,15 +24,16 @@ class _AfterImport(AfterImport):
 
 def attach() -> None:
     """Called when `npu_probe` is imported with the variable set."""
-    if is_waiting() or "npu_probe.attach.tripwire" in sys.modules:
+    if is_waiting() or _armed:
         return
     job = Job.join()
     if "torch" in sys.modules:
         _arm(job)
         return
     sys.meta_path.insert(0, _AfterImport("torch", lambda: _arm(job)))
-    # Arming needs modules of that package, so none of them may be the one that is half imported at the time.
-    sys.meta_path.insert(0, _AfterImport("npu_probe.recording", lambda: importlib.import_module("torch")))
+    # Arming needs modules of those packages, so none of them may be the one that is half imported at the time.
+    for package in ("npu_probe.recording", "npu_probe.monitoring"):
+        sys.meta_path.insert(0, _AfterImport(package, lambda: importlib.import_module("torch")))
 
 
 def is_waiting() -> bool:
@@ -59,9 +61,15 @@ def _arm(job: Job) -> None:
         print(f"npu_probe: cannot use {VARIABLE}={job.target}. {error}", file=sys.stderr)
         raise SystemExit(_BAD_CONFIGURATION) from None
     job.export()
-    from npu_probe.attach.tripwire import Tripwire
+    _armed.append(job)
+    if config.monitor is None:
+        from npu_probe.attach.tripwire import Tripwire
 
-    Tripwire(job, config.dump_path).install()
+        Tripwire(job, config.dump_path).install()
+    else:
+        from npu_probe.attach.monitoring import MonitorTripwire
+
+        MonitorTripwire(job).install()
     if config.torchair is not None and config.enabled:
         _await_compilers(job, config, config.torchair)
 

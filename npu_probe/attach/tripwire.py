@@ -11,7 +11,6 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import get_worker_info
@@ -20,11 +19,11 @@ from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.attach.endings import SigtermGuard
 from npu_probe.attach.job import Job
 from npu_probe.errors import warn
-from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.compiled.feeding import starters
 from npu_probe.recording.compiled.watching import watch_compiled_functions
 from npu_probe.recording.mode_keys import keep_mode_keys
+from npu_probe.recording.module_calls import observe_module_calls
 
 if TYPE_CHECKING:
     from npu_probe.attach.ambient import AmbientProbe
@@ -43,16 +42,7 @@ class Tripwire:
         self._lock = threading.Lock()
 
     def install(self) -> None:
-        original, observe = nn.Module.__call__, self._observe
-
-        @internals.hide_from_dynamo(callees_too=False)
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or internals.is_traced_or_compiled():
-                return original(module, *args, **kwargs)
-            return observe(original, module, args, kwargs)
-
-        patch(nn.Module, "__call__", __call__)
-        internals.declare_plain_module_call(__call__)
+        observe_module_calls(self._observe)
         patch_when_used()  # here, because a graph may be dumped before any module is called
         starters.append(self._start)
         watch_compiled_functions()

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from npu_probe.errors import NonFiniteError
-from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, is_plain, split, split_result, to_json
 from npu_probe.recording.context import Frame, Origin, ThreadState
 from npu_probe.recording.gradients import GradientEdges, Gradients
+from npu_probe.recording.module_calls import replace_module_call
 from npu_probe.recording.naming import Named, innermost, join, positional_names
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
@@ -47,14 +47,7 @@ class ModuleSource:
                 return original(module, *args, **kwargs)
             return observe(original, module, args, kwargs)
 
-        unpatch = patch(nn.Module, "__call__", __call__)
-        internals.declare_plain_module_call(__call__)
-
-        def undo() -> None:
-            unpatch()
-            internals.declare_plain_module_call(original)
-
-        return undo
+        return replace_module_call(__call__)
 
     def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder

@@ -55,6 +55,8 @@ class Probe:
             require_runtime()
         if config.torchair is not None and not self.gives_way:
             warn("The section `torchair` works only under NPU_PROBE. In code, use the functions of npu_probe.ascend.")
+        if config.monitor is not None:
+            warn("A capture ignores the section `monitor`. Use npu_probe.monitor, or NPU_PROBE.")
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
         self._stepper: Stepper | None = None

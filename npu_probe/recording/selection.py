@@ -1,5 +1,6 @@
 """Applies `include`, `exclude` and `tensors` to module paths and operator names."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -39,13 +40,13 @@ class Selection:
         ]
 
     def _matches(self, option: str, names: list[str]) -> bool:
-        hits = {
-            (option, pattern)
-            for pattern in self._patterns[option]
-            if any(name == pattern or fnmatchcase(name, pattern) for name in names)
-        }
+        hits = {(option, pattern) for pattern in self._patterns[option] if matches(pattern, names)}
         self._matched |= hits
         return bool(hits)
+
+
+def matches(pattern: str, names: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 def _spellings(module: str, op: str) -> list[str]:

@@ -21,6 +21,9 @@ _eval_frame = _C._dynamo.eval_frame
 _exclude = _C._SetExcludeDispatchKeyGuard
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")  # `backward` and `grad` both go through it
+# `clip_grad_norm_` looks the first up at each call, so it is seen however it was imported.
+CLIPPING_ENTRIES = ((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_"))
+FSDP_REDUCTION = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_reduce")
 LEAF_NODE: type = _C._functions.AccumulateGrad
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -53,6 +56,12 @@ def autocast_flags() -> tuple[str, ...]:
         return ()
     kinds = (kind for kind in ("cpu", "cuda", _C._get_privateuse1_backend_name()) if torch.is_autocast_enabled(kind))
     return tuple(f"autocast:{str(torch.get_autocast_dtype(kind)).removeprefix('torch.')}" for kind in kinds)
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """`get_scale` waits for the device."""
+    scale: torch.Tensor | None = scaler._scale
+    return scale
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

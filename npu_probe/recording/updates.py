@@ -19,6 +19,12 @@ class Updates:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._open: weakref.WeakKeyDictionary[Optimizer, tuple[Call, int]] = weakref.WeakKeyDictionary()
+        recorder.before_step_ends.append(self._finish_open)
+
+    def _finish_open(self) -> None:
+        """An optimizer's own hooks run ahead of ours, and one of them may end the step."""
+        for optimizer in list(self._open):
+            self._hook(self._after)(optimizer)
 
     def install(self) -> Callable[[], None]:
         undo = contextlib.ExitStack()

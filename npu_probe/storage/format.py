@@ -25,6 +25,7 @@ FUSED = "fused"
 MISSING = "missing"
 
 SKIPPED_STEP = "skipped"  # the flag of metrics from a step whose update the loss scaler refused
+HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to the limit
 GRAPH = "graph"  # the flag of records from inside a compiled graph
 REGION = "compiled.region"  # the `op` of a record that stands for the operators between two taps
 
@@ -173,7 +174,8 @@ class Alert(Line, tag="alert"):
     inherited: bool = False  # it reached this rank from another
 
     def __str__(self) -> str:
-        return f"step {self.step}, rank {self.rank}: {self.parameter}:{self.quantity} {self.detail}"
+        more = f" ({self.others:,} more follow)" if self.others else ""
+        return f"step {self.step}, rank {self.rank}: {self.parameter}:{self.quantity} {self.detail}{more}"
 
 
 class Closed(Line, tag="closed"):

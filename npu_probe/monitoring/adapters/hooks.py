@@ -47,7 +47,6 @@ def around_update(
 ) -> None:
     """If `step` is given a closure, the gradients exist only once that has run, so `before` waits for it."""
 
-    @torch.compiler.disable
     def pre_hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -65,7 +64,7 @@ def around_update(
             return args, kwargs | {"closure": observed}
         return (args[0], observed, *args[2:]), kwargs
 
-    undo.callback(optimizer.register_step_pre_hook(pre_hook).remove)
+    undo.callback(optimizer.register_step_pre_hook(torch.compiler.disable(pre_hook)).remove)
     undo.callback(optimizer.register_step_post_hook(torch.compiler.disable(lambda *_: after())).remove)
 
 
