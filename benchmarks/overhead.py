@@ -160,21 +160,11 @@ def measure(tool, workload, setting, repeats):
     return {"plain": base, "ratio": statistics.median(recorded[1:]) / base, "megabytes": size / 1e6}
 
 
-def in_own_process(tool, workload, setting, repeats):
+def run_child(module, tool, *arguments):
+    """The last line of JSON that the module prints."""
     paths = [str(Path(__file__).parent.parent), *([str(vendor.msprobe())] if tool == "msprobe" else [])]
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-    command = [
-        sys.executable,
-        "-W",
-        "ignore",
-        "-m",
-        "benchmarks.overhead",
-        "--child",
-        tool,
-        workload,
-        setting,
-        str(repeats),
-    ]
+    command = [sys.executable, "-W", "ignore", "-m", module, *map(str, arguments)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -198,9 +188,8 @@ def main():
             for tool in options.tools.split(","):
                 if tool == "DebugMode" and setting != "mix statistics":
                     continue  # it has one level, and writes nothing
-                found = in_own_process(
-                    tool, workload, setting, options.peer_repeats if tool == "msprobe" else options.repeats
-                )
+                repeats = options.peer_repeats if tool == "msprobe" else options.repeats
+                found = run_child("benchmarks.overhead", tool, "--child", tool, workload, setting, repeats)
                 figures = f"{found['plain'] * 1e3:9.0f}{found['ratio']:8.2f}{found['megabytes']:9.1f}"
                 print(f"{workload:9}{setting:19}{tool:11}{figures}", flush=True)
 

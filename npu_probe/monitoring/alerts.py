@@ -16,7 +16,8 @@ OVER_PEAK = 3.0  # a spike also tops the window's largest norm by this, so that 
 NEGLIGIBLE = 1e-4  # of the whole gradient's norm: what is zero in theory is noise in practice
 VANISHED = 1e-4  # of the window's smallest norm
 LEADING = 0.25  # of the largest growth: a parameter that grew less is not the origin
-PATIENCE = 3  # a shard or a scalar is zero by chance more often than a whole tensor
+PATIENCE = 3  # steps, for a shard or a tensor below FEW elements, which may be zero by chance
+FEW = 16
 MOST_SKIPS = 50
 
 
@@ -132,10 +133,12 @@ class Watchdog:
 
     def _vanished(self, history: _History, reading: Reading, norm: float, step: int) -> Alert | None:
         if len(history.norms) < LEAST_HISTORY or norm >= VANISHED * min(history.norms):
+            if history.silent_steps:  # it came back, so zero is normal here
+                history.norms.append(0.0)
             history.silent_steps.clear()
             return None
         history.silent_steps.append(step)
-        is_whole = reading.line.shard is None and math.prod(reading.line.shape) > 1
+        is_whole = reading.line.shard is None and math.prod(reading.line.shape) >= FEW
         if not is_whole and len(history.silent_steps) < PATIENCE:
             return None
         first, history.silent_steps = history.silent_steps[0], []

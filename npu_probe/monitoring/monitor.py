@@ -33,6 +33,7 @@ from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer
 
+_FOR_CAPTURES = ("level", "task", "tensors", "phases", "token_range", "on_nonfinite")
 _MOST_NOTES = 50
 _MOST_STEPS_IN_FLIGHT = 16  # their summaries wait in the device's memory
 _log = logging.getLogger("npu_probe")
@@ -89,6 +90,9 @@ class Monitor:
         except BaseException:
             self.close()
             raise
+        if not options.capture_on_alert:
+            for name in (name for name in _FOR_CAPTURES if getattr(config, name) != getattr(Config, name)):
+                self.note(f"Option `{name}` has no effect on the monitor, unless `capture_on_alert` is set.")
         self._open_step()
 
     def _set_enabled(self, enabled: bool) -> None:

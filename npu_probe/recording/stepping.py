@@ -100,8 +100,8 @@ class Stepper:
             thread.updating, thread.called_model = True, False
 
     @internals.hide_from_dynamo(callees_too=True)
-    def _after_update(self, *_: object) -> None:
-        if torch.compiler.is_compiling():
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or internals.is_inner_update(optimizer):
             return
         self._recorder.thread().updating = False
         self.note_update()

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -56,6 +57,15 @@ def autocast_flags() -> tuple[str, ...]:
         return ()
     kinds = (kind for kind in ("cpu", "cuda", _C._get_privateuse1_backend_name()) if torch.is_autocast_enabled(kind))
     return tuple(f"autocast:{str(torch.get_autocast_dtype(kind)).removeprefix('torch.')}" for kind in kinds)
+
+
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def is_inner_update(optimizer: object) -> bool:
+    """For a step hook. If a subclass's `step` calls its parent's, torch runs the hooks around both."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _HOOKED_STEP)
+    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

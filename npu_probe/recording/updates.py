@@ -40,6 +40,8 @@ class Updates:
         def hook(optimizer: Optimizer, *_: object) -> None:
             if torch.compiler.is_compiling() or not recorder.wants("optimizer", recorder.root):
                 return
+            if internals.is_inner_update(optimizer):
+                return
             try:
                 with internals.no_torch_function():
                     action(optimizer)

@@ -13,7 +13,7 @@ def launch(job, folder):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={port}", str(Path(__file__).with_name(job)), str(folder)]
+    command = [*launcher, f"--master-port={port}", str(Path(__file__).parent / job), str(folder)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     done = subprocess.run(
         command, env=environment(GLOO_SOCKET_IFNAME=loopback), capture_output=True, text=True, timeout=600

@@ -74,3 +74,26 @@ def test_wrappers_are_recognised():
     compiled = torch.compile(inner, backend="eager")
     assert internals.wrapped_module(compiled) is inner
     assert (internals.runs_compiled(compiled), internals.runs_compiled(inner)) == (True, False)
+
+
+def test_hooks_of_a_parents_step_are_told_apart():
+    class Derived(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    parameters, seen = [nn.Parameter(torch.ones(1))], []
+    torch.optim.SGD(parameters)
+    optimizer = Derived(parameters)
+    optimizer.register_step_pre_hook(lambda called, *_: seen.append(internals.is_inner_update(called)))
+    optimizer.step()
+    assert seen == [False, True]
+
+
+def test_clipping_and_the_loss_scale_can_be_seen(monkeypatch):
+    calls, parameter = [], nn.Parameter(torch.ones(1))
+    monkeypatch.setattr(*internals.CLIPPING_ENTRIES[0], lambda parameters, *_: calls.append(list(parameters)))
+    nn.utils.clip_grad_norm_([parameter], 1.0)
+    assert calls == [[parameter]]
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(parameter)
+    assert internals.loss_scale(scaler) == 4

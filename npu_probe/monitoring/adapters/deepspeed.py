@@ -14,7 +14,7 @@ from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, S
 from npu_probe.monitoring.adapters.deepspeed_layout import LAYOUTS, Layout, Master, without_masters
 from npu_probe.monitoring.adapters.hooks import report_accumulated, walk, wrap
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.naming import innermost
+from npu_probe.recording.naming import class_name, innermost
 
 
 def _engines(objects: Callable[[], Iterable[object]]) -> list[Any]:
@@ -24,33 +24,50 @@ def _engines(objects: Callable[[], Iterable[object]]) -> list[Any]:
     return [engine for engine in found if vars(engine).get("basic_optimizer") is not None]
 
 
+def _owns(engine: Any, given: Any) -> bool:
+    own = (engine, engine.module, engine.optimizer, engine.basic_optimizer, engine.client_optimizer)
+    # Accelerate puts a wrapper of its own around DeepSpeed's.
+    return any(each is given or each is getattr(given, "optimizer", None) for each in own if each is not None)
+
+
 class DeepSpeedAdapter(Adapter):
     """Its `optimizer` is the engine."""
 
+    def __init__(self, models: Sequence[nn.Module], engines: Sequence[Any]) -> None:
+        super().__init__(models, engines[0])
+        self._others = [class_name(innermost(engine.module)) for engine in engines[1:]]
+
     @classmethod
     def claim(cls, models: Sequence[nn.Module], optimizer: Any) -> Adapter | None:
-        # Accelerate puts a wrapper of its own around DeepSpeed's.
-        given = [*models] if optimizer is None else [optimizer, getattr(optimizer, "optimizer", None)]
+        given = [*models] if optimizer is None else [*optimizer] if isinstance(optimizer, list | tuple) else [optimizer]
 
-        def matches(engine: Any) -> bool:
-            own = (engine, engine.module, engine.optimizer, engine.basic_optimizer, engine.client_optimizer)
-            return any(each is theirs for each in own for theirs in given if each is not None)
+        def owners(engines: list[Any]) -> list[Any]:
+            found = (next((engine for engine in engines if _owns(engine, each)), None) for each in given)
+            return list({id(engine): engine for engine in found if engine is not None}.values())
 
         # Neither the module nor the optimizer points back at the engine.
-        for objects in (lambda: [optimizer, *models], gc.get_objects):
-            if engine := next(filter(matches, _engines(objects)), None):
-                return cls(models, engine)
-        return None
+        engines = owners(_engines(lambda: [*given, *models])) or owners(_engines(gc.get_objects))
+        return cls(models, engines) if engines else None
 
     @classmethod
     def outermost(cls, alive: Sequence[object]) -> object | None:
-        return max(_engines(lambda: alive), key=lambda engine: engine.global_steps, default=None)
+        """The largest comes first, so that every rank picks the same."""
+
+        def size(engine: Any) -> int:
+            return sum(getattr(p, "ds_numel", p.numel()) for p in engine.module.parameters() if p.requires_grad)
+
+        return sorted(_engines(lambda: alive), key=size, reverse=True) or None
 
     def modules(self) -> Iterable[tuple[str, nn.Module]]:
         return walk(self.optimizer.module)
 
     def install(self, listener: Listener, undo: contextlib.ExitStack) -> None:
         engine = self.optimizer
+        if self._others:
+            listener.warn(
+                f"A monitor follows one DeepSpeed engine, here that of {class_name(innermost(engine.module))}. "
+                f"For {', '.join(self._others)}, call `monitor` with that engine and another folder."
+            )
         if engine.mp_world_size > 1 or engine.has_moe_layers:
             listener.warn(
                 "DeepSpeed gives one name to different experts or tensor-parallel slices. Each rank records its own, "
@@ -110,12 +127,19 @@ class _Steps:
         """DeepSpeed's own hooks take `.grad` away before a later one sees it, so this gets one micro-batch's share."""
         is_wanted = self.listener.wants("local_grad")
 
+        def with_earlier(grad: torch.Tensor) -> torch.Tensor:
+            if self.engine.zero_optimization_partition_gradients():  # stages 2 and 3 have reduced the earlier ones
+                return grad
+            homes = ("_hp_grad",) if type(self.outer).__name__ == "BF16_Optimizer" else ("grad_accum", "grad")
+            earlier = next((held for home in homes if (held := getattr(parameter, home, None)) is not None), None)
+            return grad if earlier is None else earlier.view(grad.shape) + grad
+
         @internals.hide_from_dynamo(callees_too=True)
         def hook(grad: torch.Tensor | None) -> None:
             if grad is not None and not torch.compiler.is_compiling():
                 self.used.add(id(parameter))
                 if is_wanted:
-                    self.listener.before_reduction(lambda: [Part(parameter, grad)])
+                    self.listener.before_reduction(lambda: [Part(parameter, with_earlier(grad))])
 
         return hook
 

@@ -47,7 +47,9 @@ def around_update(
 ) -> None:
     """If `step` is given a closure, the gradients exist only once that has run, so `before` waits for it."""
 
-    def pre_hook(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def pre_hook(called: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if internals.is_inner_update(called):
+            return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             return before()
@@ -64,8 +66,12 @@ def around_update(
             return args, kwargs | {"closure": observed}
         return (args[0], observed, *args[2:]), kwargs
 
+    def post_hook(called: Optimizer, *_: object) -> None:
+        if not internals.is_inner_update(called):
+            after()
+
     undo.callback(optimizer.register_step_pre_hook(torch.compiler.disable(pre_hook)).remove)
-    undo.callback(optimizer.register_step_post_hook(torch.compiler.disable(lambda *_: after())).remove)
+    undo.callback(optimizer.register_step_post_hook(torch.compiler.disable(post_hook)).remove)
 
 
 def on_accumulated(

@@ -5,16 +5,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from npu_probe.monitoring.adapters.base import Piece
+from npu_probe.recording.distributed_internals import dtensor_class
 from npu_probe.recording.naming import innermost, join
 from npu_probe.storage.format import Shard
 
-_WRAPPERS = (
-    "distributed.data_parallel_base._BaseDataParallel",
-    "distributed.distributed_data_parallel.DistributedDataParallel",
-    "transformer.module.Float16Module",
-)
+_WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module")
 _GROUPS = {
     "tp": "get_tensor_model_parallel_group",
     "pp": "get_pipeline_model_parallel_group",
@@ -25,19 +24,15 @@ _GROUPS = {
 _CUT_BY_LAYER = {"num_embeddings_per_partition": 0, "output_size_per_partition": 0, "input_size_per_partition": 1}
 
 
-def is_a(thing: object, *names: str) -> bool:
-    """By class names under `megatron.core`. It imports nothing, and runs no code of `thing`."""
-    for name in names:
-        module, _, attribute = f"megatron.core.{name}".rpartition(".")
-        kind = getattr(sys.modules.get(module), attribute, None)
-        if isinstance(kind, type) and kind in type(thing).__mro__:
-            return True
-    return False
+def descends_from(kind: type, *names: str) -> bool:
+    """By name, so that nothing is imported, and a fork may move or replace the classes."""
+    return any(base.__name__ in names for base in kind.__mro__)
 
 
-def bare(module: nn.Module) -> nn.Module:
+def _bare(module: nn.Module) -> nn.Module:
     module = innermost(module)
-    return bare(module.get_submodule("module")) if is_a(module, *_WRAPPERS) else module
+    inner = getattr(module, "module", None) if descends_from(type(module), *_WRAPPERS) else None
+    return _bare(inner) if isinstance(inner, nn.Module) else module
 
 
 def _position(kind: str, group: Any) -> tuple[int, int]:
@@ -48,18 +43,19 @@ def _position(kind: str, group: Any) -> tuple[int, int]:
         except (AssertionError, AttributeError, KeyError):  # there is none
             return 0, 1
     group = group[0] if isinstance(group, list) else group
-    return (0, 1) if group is None else (group.rank(), group.size())
+    return (group.rank(), group.size()) if hasattr(group, "rank") else (0, 1)
 
 
 def named_modules(chunks: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Layers and experts are numbered as in the undivided model. Any other chunk is named `chunk<stage>`."""
     taken: set[str] = set()
     for index, chunk in enumerate(chunks):
         stage, stages = _position("pp", getattr(chunk, "pp_group", None))
         is_divided = stages > 1 or len(chunks) > 1
-        found = list(_walk(bare(chunk), "", is_divided, _position("ep", getattr(chunk, "ep_group", None))))
+        found = list(_walk(_bare(chunk), "", is_divided, _position("ep", getattr(chunk, "ep_group", None))))
         owners = {path for path, module in found if list(module.parameters(recurse=False))}
         # Only Megatron's own models are known to hold nothing on every stage but their numbered layers.
-        is_known = any(is_a(m, "models.common.language_module.language_module.LanguageModule") for _, m in found)
+        is_known = any(descends_from(type(module), "LanguageModule") for _, module in found)
         if is_divided and (not is_known or owners & taken):
             prefix = f"chunk{index * stages + stage}"
             found = [(f"{prefix}.{path}" if path else prefix, module) for path, module in found]
@@ -75,7 +71,7 @@ def _walk(module: nn.Module, path: str, is_divided: bool, experts: tuple[int, in
         yield path, module
     is_list = isinstance(module, nn.ModuleList)
     for name, child in module.named_children():
-        child, below = bare(child), experts
+        child, below = _bare(child), experts
         if is_list and path.endswith("local_experts"):
             name, below = str(rank * len(list(module.children())) + int(name)), (0, 1)
         elif is_list and is_divided and isinstance(number := getattr(child, "layer_number", None), int):
@@ -101,20 +97,46 @@ class Slice(NamedTuple):
         elif parameter is getattr(owner, "weight", None):
             dim = next((dim for name, dim in _CUT_BY_LAYER.items() if hasattr(owner, name)), None)
         # Transformer Engine marks even a duplicated weight as cut. Its experts are cut before it sees them.
-        if dim is None or (getattr(owner, "tp_size", None) == 1 and not is_expert):
+        if dim is None or dim >= len(shape) or (getattr(owner, "tp_size", None) == 1 and not is_expert):
             return cls(shape)
         index, count = _position("expt_tp" if is_expert else "tp", getattr(owner, "tp_group", None))
-        return cls(shape, dim, index, count, getattr(parameter, "partition_stride", 1)) if count > 1 else cls(shape)
+        # Older releases leave out the stride of a gated layer, and so does a weight that was not initialised.
+        is_gated = path.endswith("linear_fc1") and getattr(getattr(owner, "config", None), "gated_linear_unit", False)
+        blocks = 2 if is_gated else getattr(parameter, "partition_stride", 1)
+        return cls(shape, dim, index, count, blocks if shape[dim] % blocks == 0 else 1) if count > 1 else cls(shape)
 
-    def place(self, start: int = 0, size: int | None = None) -> tuple[tuple[int, ...], Shard | None]:
-        """The shape in which to record all of it, or `size` elements from `start` on, and where they belong."""
+    def place(self, start: int, size: int) -> tuple[tuple[int, ...], Shard | None]:
+        """The shape in which to record `size` elements from `start` on, and where they belong."""
         shape, dim, total = self.shape, self.dim, math.prod(self.shape)
         if self.blocks > 1:
             shape, dim = (*shape[:dim], self.blocks, shape[dim] // self.blocks, *shape[dim + 1 :]), dim + 1
         whole = tuple(length * self.count if axis == dim else length for axis, length in enumerate(shape))
-        if size is not None and size != total:
+        if size != total:
             # Only slices of the first dimension follow each other in the whole tensor.
             whole = whole if dim == 0 else (self.count, *self.shape)
             return (size,), Shard("flat", whole, (self.index * total + start,))
         offsets = tuple(length * self.index if axis == dim else 0 for axis, length in enumerate(shape))
         return shape, Shard("box", whole, offsets) if self.count > 1 else None
+
+
+class Slices(dict[nn.Parameter, Slice]):
+    def __init__(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
+        for path, module in modules:
+            for parameter in module.parameters(recurse=False):
+                self.setdefault(parameter, Slice.of(parameter, module, path))
+
+    def placed(self, piece: Piece, start: int = 0) -> Piece:
+        """With its shard, given where it starts in this rank's flattened parameter."""
+        if isinstance(piece.master, dtensor_class()):  # it knows its place, and reshaping it could communicate
+            return piece
+        cut = self.get(piece.parameter) or Slice(tuple(piece.parameter.shape))
+        shape, shard = cut.place(start, piece.master.numel())
+        if shape == piece.master.shape:
+            return piece._replace(shard=shard)
+
+        def shaped(each: Any) -> Any:
+            is_alike = isinstance(each, torch.Tensor) and each.shape == piece.master.shape
+            return each.reshape(shape) if is_alike else each
+
+        state = {key: shaped(each) for key, each in piece.state.items()}
+        return Piece(piece.parameter, shaped(piece.master), shaped(piece.grad), state, piece.group, shard)

@@ -23,7 +23,6 @@ class PlainAdapter(Adapter):
 
     def __init__(self, models: Sequence[nn.Module], optimizers: list[Any]) -> None:
         super().__init__(models, optimizers)
-        self._awaited = set(map(id, optimizers))
         self._finished: set[int] = set()
         self._updates = 0
         self._skipped: bool | torch.Tensor = False
@@ -91,7 +90,6 @@ class PlainAdapter(Adapter):
 
     def _before(self, optimizer: Any) -> None:
         if id(optimizer) in self._finished:
-            self._awaited = set(self._finished)
             self._end_step()
         # A fused optimizer is called with scaled gradients, also after an overflow.
         scale = getattr(optimizer, "grad_scale", None)
@@ -114,7 +112,7 @@ class PlainAdapter(Adapter):
                 skipped = skipped + self._skipped
         if skipped is not False and self._skipped is not True:
             self._skipped = skipped
-        if self._awaited <= self._finished:
+        if len(self._finished) == len(self.optimizer):
             self._end_step()
 
     def _end_step(self) -> None:
@@ -142,6 +140,10 @@ class PlainAdapter(Adapter):
 
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        finished = (each for each in self.optimizer if id(each) in self._finished)
+        updated = {id(parameter) for optimizer in finished for parameter, _ in self._parameters(optimizer)}
+        if not updated.isdisjoint(map(id, parameters)):
+            self._end_step()
 
         def gradients() -> Iterator[Part]:
             ours = {id(parameter) for optimizer in self.optimizer for parameter, _ in self._parameters(optimizer)}
