@@ -17,6 +17,8 @@ from npu_probe.report.document import write_comparison, write_single
 def report(dump: str, reference: str | None, output: str, steps: str | None, ranks: str | None, **flags: Any) -> None:
     """Write one HTML file that shows where DUMP parts from REFERENCE, or DUMP alone.
 
+    A monitored run gets its alerts, a heat map and trend lines.
+
     Exits 0 once the file is written, whatever the verdict.
     """
     if reference is not None:

@@ -4,36 +4,31 @@ import base64
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Sequence
 from html import escape
 from importlib import resources
 from string import Template
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import npu_probe
 from npu_probe.analysis.choice import Wanted, chosen
-from npu_probe.analysis.comparison import Progress, carry_out
+from npu_probe.analysis.comparison import Progress, carry_out, compare
 from npu_probe.analysis.nonfinite import find_nonfinite
 from npu_probe.analysis.plan import Dump, make_plan
-from npu_probe.analysis.result import Culprit, Result
+from npu_probe.analysis.result import Result
 from npu_probe.analysis.tables import File, output_file
 from npu_probe.collector import collector_paused
 from npu_probe.interop.loading import load
+from npu_probe.report import monitored
 from npu_probe.report import parts as limits
-from npu_probe.report.banner import banner
+from npu_probe.report.banner import Verdict, banner, culprit_findings, remarks
 from npu_probe.report.parts import Parts
 from npu_probe.report.verdict import coverage_text, headline
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
-_SCRIPTS = ("shared.js", "plot.js", "tree.js", "call.js", "main.js")
-_TONES = {"diverged": "bad", "nonfinite": "bad", "inconclusive": "unsure"}
-
-
-class _Verdict(NamedTuple):
-    word: str
-    headline: str
-    culprits: Sequence[Culprit]
-    facts: list[tuple[str, str]]
+_CALLS = ("calls.html", "shared.js", "plot.js", "tree.js", "call.js", "main.js")
+_TRENDS = ("trends.html", "shared.js", "series.js", "charts.js", "trends.js")
+_TONES = {"diverged": "bad", "nonfinite": "bad", "alert": "bad", "inconclusive": "unsure"}
 
 
 def write_comparison(
@@ -43,59 +38,73 @@ def write_comparison(
     plan = make_plan(target, reference, **flags)
     # The verdict comes first in the file and is known last, so the data waits on disk.
     with output_file(output) as file, tempfile.TemporaryFile() as data:
-        parts = Parts(data)
-        result = carry_out(plan, [parts], progress=progress)
-        parts.finish(result.culprits, compared=True)
+        if is_monitored(plan.target) and is_monitored(plan.reference):
+            result = compare(plan.target, plan.reference, progress=progress, **flags)
+            view, notes = _TRENDS, monitored.write_runs(data, plan, result.culprits)
+        else:
+            parts = Parts(data)
+            result = carry_out(plan, [parts], progress=progress)
+            parts.finish(result.culprits, compared=True)
+            view, notes = _CALLS, _limits(parts, sum(map(len, plan.choice.steps.values())))
         facts = [("Paired", coverage_text(result.coverage))] if result.coverage.total else []
-        facts += _remarks(result.gaps, result.notes, parts, sum(map(len, plan.choice.steps.values())))
+        facts += remarks(result.gaps, [*result.notes, *notes])
         runs = {"Target": plan.target, "Reference": plan.reference} | ({"Noise": plan.noise} if plan.noise else {})
-        _write_page(file, _Verdict(result.verdict, headline(result), result.culprits, facts), runs, data)
+        verdict = Verdict(result.verdict, headline(result), culprit_findings(result.culprits, compared=True), facts)
+        _write_page(file, verdict, runs, view, data)
     return result
 
 
 def write_single(output: File, dump: Dump, steps: Wanted = None, ranks: Wanted = None) -> str:
-    """Returns the verdict, which says only whether a NaN or an infinity matters anywhere in the dump."""
+    """Returns the verdict: a monitor's first alert, or else whether a NaN or an infinity matters in the dump."""
     run = load(dump)
+    view, write_data = (_TRENDS, monitored.write_run) if is_monitored(run) else (_CALLS, _write_calls)
+    with output_file(output) as file, tempfile.TemporaryFile() as data:
+        verdict = write_data(data, run, steps, ranks)
+        _write_page(file, verdict, {"Dump": run}, view, data)
+    return f"{verdict.word.upper()}: {verdict.headline}"
+
+
+def _write_calls(data: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verdict:
     wanted = set(chosen(run.steps, steps, "steps", "the dump"))
     shown_ranks = chosen(run.ranks, ranks, "ranks", "the dump")
     places = sorted((step, rank) for rank in shown_ranks for step in run.steps_of(rank) if step in wanted)
-    with output_file(output) as file, tempfile.TemporaryFile() as data:
-        found, parts = find_nonfinite(run), Parts(data)
-        for step, rank in sorted({*places, *((each.step, each.rank) for each in found.culprits)}):
-            origins = {each.name for each in found.culprits if (each.step, each.rank) == (step, rank)}
-            if origins or parts.wants_more:
-                with collector_paused():
-                    parts.add_alone(step, rank, run.records(step, rank), origins)
-        parts.finish(found.culprits, compared=False)
-        if found.culprits:
-            first = found.culprits[0]
-            when = f"{first.phase}, step {first.step}, rank {first.rank}"
-            text = f"NaN or Inf begins in {first.module or 'the top level'} ({when})"
-        elif found.gaps:
-            text = "no NaN or Inf was found, but not everything could be checked"
-        else:
-            text = "no NaN or Inf reaches a result. With no reference, nothing else was judged"
-        facts = _remarks(found.gaps, [*found.notes, *run.warnings], parts, len(places))
-        _write_page(file, _Verdict(found.verdict, text, found.culprits, facts), {"Dump": run}, data)
-    return f"{found.verdict.upper()}: {text}"
+    found, parts = find_nonfinite(run), Parts(data)
+    for step, rank in sorted({*places, *((each.step, each.rank) for each in found.culprits)}):
+        origins = {each.name for each in found.culprits if (each.step, each.rank) == (step, rank)}
+        if origins or parts.wants_more:
+            with collector_paused():
+                parts.add_alone(step, rank, run.records(step, rank), origins)
+    parts.finish(found.culprits, compared=False)
+    if found.culprits:
+        first = found.culprits[0]
+        when = f"{first.phase}, step {first.step}, rank {first.rank}"
+        text = f"NaN or Inf begins in {first.module or 'the top level'} ({when})"
+    elif found.gaps:
+        text = "no NaN or Inf was found, but not everything could be checked"
+    else:
+        text = "no NaN or Inf reaches a result. With no reference, nothing else was judged"
+    facts = remarks(found.gaps, [*found.notes, *run.warnings, *_limits(parts, len(places))])
+    return Verdict(found.verdict, text, culprit_findings(found.culprits, compared=False), facts)
 
 
-def _remarks(gaps: list[str], notes: list[str], parts: Parts, places: int) -> list[tuple[str, str]]:
-    notes = list(notes)
+def _limits(parts: Parts, places: int) -> list[str]:
+    notes = []
     if len(parts.places) < places and not parts.wants_more:
         notes.append(f"This page shows {len(parts.places):,} of {places:,} steps. Choose others with --steps, --ranks.")
     if parts.short_of_pictures:
         notes.append(f"Only culprits and the first {limits.MOST_PICTURES:,} tensors are drawn. Choose fewer --steps.")
-    return [*(("Gap", gap) for gap in gaps), *(("Note", note) for note in notes)]
+    return notes
 
 
-def _write_page(file: BinaryIO, verdict: _Verdict, runs: dict[str, Run], data: BinaryIO) -> None:
-    script = "\n".join(map(_asset, _SCRIPTS))
+def _write_page(file: BinaryIO, verdict: Verdict, runs: dict[str, Run], view: tuple[str, ...], data: BinaryIO) -> None:
+    explorer, *scripts = map(_asset, view)
+    script = "\n".join(scripts)
     fields = {
         "title": escape(f"{verdict.word.upper()}: {verdict.headline}"),
         "tone": _TONES.get(verdict.word, "good"),
         "style": _asset("report.css"),
-        "verdict": banner(*verdict),
+        "verdict": banner(verdict),
+        "explorer": explorer,
         "footer": " · ".join(
             [*(escape(_describe(*each)) for each in runs.items()), f"npu_probe {npu_probe.__version__}"]
         ),
@@ -111,7 +120,8 @@ def _write_page(file: BinaryIO, verdict: _Verdict, runs: dict[str, Run], data: B
 
 def _describe(role: str, run: Run) -> str:
     header = run.header()
-    facts = [header.device, header.config.get("level"), header.config.get("task")]
+    recorded = ["monitor"] if is_monitored(run) else [header.config.get("level"), header.config.get("task")]
+    facts = [header.device, *recorded]
     return f"{role}: {run.path} ({', '.join(map(str, filter(None, facts))) or header.format})"
 
 

@@ -89,8 +89,7 @@ class Parts:
             "parts": [f"step {step}, rank {rank}" + " ●" * ((step, rank) in marked) for step, rank in self.places],
             "culprits": [[self.number_of(culprit), culprit.name] for culprit in culprits],
         }
-        text = encode(index).replace(b"<", b"\\u003c")
-        self._file.write(b'<script type="application/json" id="index">%s</script>\n' % text)
+        write_index(self._file, index)
 
     def number_of(self, culprit: Culprit) -> int:
         place = culprit.step, culprit.rank
@@ -114,18 +113,23 @@ class Parts:
 
     def _write_part(self, step: int, rank: int, calls: list[Call]) -> None:
         if calls:
-            self._write(f"part-{len(self.places)}", _Part(calls, self).data())
+            write_packed(self._file, f"part-{len(self.places)}", encode(_Part(calls, self).data()))
             self.places.append((step, rank))
             self._records += len(calls)
 
     def _write_block(self) -> None:
         if self._block:
-            self._write(f"pictures-{(self._pictures - 1) // _PICTURES_IN_BLOCK}", self._block)
+            write_packed(self._file, f"pictures-{(self._pictures - 1) // _PICTURES_IN_BLOCK}", encode(self._block))
             self._block = []
 
-    def _write(self, name: str, data: object) -> None:
-        packed = base64.b64encode(gzip.compress(encode(data), 5, mtime=0))
-        self._file.write(b'<script type="application/gzip" id="%s">%s</script>\n' % (name.encode(), packed))
+
+def write_index(file: BinaryIO, index: object) -> None:
+    file.write(b'<script type="application/json" id="index">%s</script>\n' % encode(index).replace(b"<", b"\\u003c"))
+
+
+def write_packed(file: BinaryIO, name: str, data: bytes) -> None:
+    packed = base64.b64encode(gzip.compress(data, 5, mtime=0))
+    file.write(b'<script type="application/gzip" id="%s">%s</script>\n' % (name.encode(), packed))
 
 
 def _compared_call(compared: ComparedStep, record: Record, partner: Record | None, culprit: Culprit | None) -> Call:

@@ -1,4 +1,4 @@
-// What the plot, the tree and the call panel share. Text from a dump enters the page only as text nodes.
+// What the parts of a page share. Text from a dump enters the page only as text nodes.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -40,13 +40,15 @@ function formatError(error) {
   return Number(error) === Infinity ? "∞" : error === 0 ? "0" : error.toExponential(1).replace(/(?<=e.)\d$/, "0$&");
 }
 
-// The bulk of the data is gzipped JSON, and is unpacked only when it is looked at.
-async function unpack(id) {
+// The bulk of the data is gzipped, and is unpacked only when it is looked at.
+function inflate(id) {
   const text = atob(byId(id).textContent);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }
+
+const unpack = async (id) => inflate(id).json();
 
 // Rows are arrays, whose fields the index names.
 const named = (kind, row) => row && Object.fromEntries(INDEX.fields[kind].map((field, at) => [field, row[at]]));
