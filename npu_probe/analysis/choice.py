@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from npu_probe.config import numbers
 from npu_probe.errors import ConfigError, DumpError
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
 Wanted = int | str | Iterable[int | str] | None  # as in a capture: 3, "4-6" or [0, "4-6"]
@@ -35,9 +36,11 @@ class Choice:
             reference_ranks = reference.ranks
         theirs = _chosen_of_reference(reference.ranks, ranks, reference_ranks, "ranks")
         self._ranks = _pair(mine, theirs, in_order=reference_ranks is not None)
-        self.ranks = self._ranks.pairs
+        self.ranks, self.target_ranks, self.reference_ranks = self._ranks.pairs, mine, theirs
+        self._merges_ranks = is_monitored(target)
         my_steps = set(chosen(target.steps, steps, "steps", "the target"))
         their_steps = set(_chosen_of_reference(reference.steps, steps, reference_steps, "steps"))
+        self.whole_steps = _pair(sorted(my_steps), sorted(their_steps), in_order=reference_steps is not None)
         self._steps = {
             rank: _pair(
                 [step for step in target.steps_of(rank) if step in my_steps],
@@ -55,7 +58,8 @@ class Choice:
             self.skipped[rank] = sorted(step for step in shared - self.steps[rank].keys() if step < last)
 
     def gaps(self) -> Iterator[str]:
-        for noun, paired in (("rank", self._ranks), *(("step", each) for each in self._steps.values())):
+        by_rank = (("rank", self._ranks), *(("step", each) for each in self._steps.values()))
+        for noun, paired in [("step", self.whole_steps)] if self._merges_ranks else by_rank:
             for side, alone in (("target", paired.only_target), ("reference", paired.only_reference)):
                 if alone:
                     yield f"Only the {side} has {noun} {some(alone)}."

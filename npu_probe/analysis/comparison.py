@@ -8,6 +8,7 @@ from npu_probe.analysis.across_ranks import Arising, origins
 from npu_probe.analysis.choice import Wanted, some
 from npu_probe.analysis.compiled import compiled_notes
 from npu_probe.analysis.module_map import MapSource
+from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
@@ -17,6 +18,7 @@ from npu_probe.analysis.tables import open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
 Progress = Callable[[int, int], object]
@@ -52,6 +54,8 @@ def compare(
     chosen = {"steps": steps, "ranks": ranks, "reference_steps": reference_steps, "reference_ranks": reference_ranks}
     plan = make_plan(target, reference, noise=noise, map=map, exact=exact, **chosen)
     with open_tables(csv, xlsx) as tables:
+        if is_monitored(plan.target):
+            return _concluded(plan, compare_monitored(plan, tables, progress))
         return carry_out(plan, tables, workers, progress)
 
 
@@ -67,6 +71,10 @@ def carry_out(
         result = _walk(plan, steps, progress, observers)
         if steps.diverged_before:
             result.notes.append(f"The runs part already in step {min(steps.diverged_before)}, which was left out.")
+    return _concluded(plan, result)
+
+
+def _concluded(plan: Plan, result: Result) -> Result:
     result.culprits = _distinct(result.culprits)
     result.gaps = list(dict.fromkeys([*_gaps(plan, result.coverage), *result.gaps]))
     result.notes += [*plan.choice.notes(), *(plan.map.unmatched() if plan.map else ())]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,22 +48,25 @@ class ModuleMap:
     def apply(self, reference: Sequence[Record], target: Sequence[Record]) -> None:
         """Changes `Record.module`, and the names of parameters. `Record.name` stays the reference's own."""
         inside = [record for record in reference if record.call is not None or record.module]
-        paths = {record.module for record in inside}
-        self._reference_paths |= paths
-        self._target_paths.update(record.module for record in target)
-        names = {path: self._rename(path) for path in paths}
-        claimed = {new for old, new in names.items() if new != old}
-        names |= {path: f"{path} (reference)" for path in claimed if names.get(path) == path}
+        names = self.names({record.module for record in inside}, {record.module for record in target})
         for record in inside:
             record.module = names[record.module]
             for value in record.outputs:
                 if value.written and value.path.endswith(".grad"):
-                    value.path = self._rename(value.path)
+                    value.path = self.rename(value.path)
         for line in {id(v.content): v.content.line for record in reference for v in record.inputs}.values():
-            line.name = line.name and self._rename(line.name)
+            line.name = line.name and self.rename(line.name)
+
+    def names(self, reference_paths: Collection[str], target_paths: Collection[str]) -> dict[str, str]:
+        """The target's name for each path of the reference. No two get the same."""
+        self._reference_paths.update(reference_paths)
+        self._target_paths.update(target_paths)
+        names = {path: self.rename(path) for path in reference_paths}
+        claimed = {new for old, new in names.items() if new != old}
+        return names | {path: f"{path} (reference)" for path in claimed if names.get(path) == path}
 
     def reference_paths(self, target_path: str) -> list[str]:
-        return [path for path in self._reference_paths if self._rename(path) == target_path]
+        return [path for path in self._reference_paths if self.rename(path) == target_path]
 
     def unmatched(self) -> Iterator[str]:
         for entry in self._entries:
@@ -76,7 +79,7 @@ class ModuleMap:
                 hint = " The target's paths go on the left." if len(lacks) == 2 else ""
                 yield f"The map's entry {entry.target!r} matches nothing: {', and '.join(lacks)}.{hint}"
 
-    def _rename(self, path: str) -> str:
+    def rename(self, path: str) -> str:
         if path not in self._renamed:
             found = [(match, entry) for entry in self._entries if (match := entry.in_reference.match(path))]
             best = max(found, key=lambda pair: (pair[0].end(), len(pair[1].reference)), default=None)
@@ -86,7 +89,7 @@ class ModuleMap:
     def _rewritten(self, path: str, match: re.Match[str], entry: _Entry) -> str:
         parts = list(match.groups())
         if entry.reference.startswith("*."):  # it stands for the enclosing module, which may have an entry too
-            parts[0] = self._rename(parts[0])
+            parts[0] = self.rename(parts[0])
         start = "".join(text + part for text, part in zip(entry.target.split("*"), [*parts, ""], strict=True))
         return ".".join(filter(None, (start, path[match.end() :].removeprefix("."))))
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npu_probe.analysis.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.analysis.monitored.nonfinite import find_in_metrics
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.result import Culprit
 from npu_probe.storage import format as fmt
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.nonfinite import cause_of, counts, is_intended
@@ -43,6 +45,8 @@ class Trail:
 
 
 def find_nonfinite(run: Run) -> Inspection:
+    if is_monitored(run):
+        return find_in_metrics(run)
     result = Inspection("nonfinite")
     discarded: Culprit | None = None
     for step in run.steps:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_probe.analysis.flow import Finding
 from npu_probe.storage.records import Value
@@ -12,7 +13,14 @@ from npu_probe.summary.model import sketch_vector
 def constant_factor(finding: Finding, unexplained: float) -> float | None:
     """The factor that turns the reference into the target, if it leaves at most this share of the error."""
     a, b = sketch_vector(finding.value.content.summary), sketch_vector(finding.reference.content.summary)
-    if a is None or b is None or not b.any() or finding.difference.special or finding.value.content.size < 4:
+    if a is None or b is None or finding.difference.special or finding.value.content.size < 4:
+        return None
+    return factor_between(a, b, unexplained)
+
+
+def factor_between(a: NDArray[np.float64], b: NDArray[np.float64], unexplained: float) -> float | None:
+    """The same, for two sketches."""
+    if not b.any():
         return None
     factor = float(a @ b / (b @ b))
     return factor if np.linalg.norm(a - factor * b) < unexplained * np.linalg.norm(a - b) else None

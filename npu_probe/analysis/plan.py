@@ -11,6 +11,7 @@ from npu_probe.analysis.module_map import MapSource, ModuleMap
 from npu_probe.analysis.step_comparison import StepResult, compare_step
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.loading import load
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record
 
@@ -70,6 +71,8 @@ def make_plan(
     mine, theirs, healthy = load(target), load(reference), None if noise is None else load(noise)
     if len({run.header().summary_version for run in (mine, theirs, healthy or mine)}) > 1:
         raise DumpError("The dumps define their summaries differently. Record them with one release of npu_probe.")
+    if len({is_monitored(run) for run in (mine, theirs, healthy or mine)}) > 1:
+        raise DumpError("A monitored run and a capture hold different things. Record all of the runs in one way.")
     choice = Choice(mine, theirs, steps, ranks, reference_steps, reference_ranks)
     if healthy is not None:
         _check_noise(healthy, mine, choice)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-import numpy as np
-
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.inspection import Inspection, culprit_at, gaps_of
 from npu_probe.analysis.matching import CollectiveMatcher
+from npu_probe.analysis.monitored.replicas import check_metrics
+from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.model import SKETCH_FLOOR, sketch_vector
@@ -35,6 +36,8 @@ class RankState:
 
 
 def check_ranks(run: Run, ignore: Sequence[str] = ()) -> Inspection:
+    if is_monitored(run):
+        return check_metrics(run, ignore)
     result = Inspection("mismatch")
     matcher = CollectiveMatcher(run.ranks)
     doubted: list[Culprit] = []  # gradients that may yet be reduced by code that we did not see
@@ -136,11 +139,7 @@ def _explain(stage: str, name: str, odd: Held, usual: Held) -> tuple[str, str]:
     if stage == "update":
         return "update", f"{name} differs between {ranks} after the update, though its gradient did not."
     a, b = sketch_vector(odd.content.summary), sketch_vector(usual.content.summary)
-    if a is not None and b is not None and b.any() and odd.content.size > 1:
-        factor = float(a @ b / (b @ b))
-        if np.linalg.norm(a - factor * b) < 0.05 * np.linalg.norm(a - b):
-            scaled = (
-                f"The gradient of {name} on rank {odd.call.rank} is {factor:.3g} times that on rank {usual.call.rank}"
-            )
-            return "scale", f"{scaled}, as after clipping or unscaling on one rank alone."
+    if a is not None and b is not None and odd.content.size > 1 and (factor := factor_between(a, b, 0.05)) is not None:
+        scaled = f"The gradient of {name} on rank {odd.call.rank} is {factor:.3g} times that on rank {usual.call.rank}"
+        return "scale", f"{scaled}, as after clipping or unscaling on one rank alone."
     return "gradient", f"The gradient of {name} differs between {ranks}, as it does when an all-reduce is missing."

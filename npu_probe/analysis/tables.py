@@ -34,8 +34,11 @@ class Tables:
         if culprits:
             self._diverged_in = compared.step
         for row in rows(compared, culprits):
-            for write in self._writers:
-                write(row)
+            self.write(row)
+
+    def write(self, row: list[Cell]) -> None:
+        for write in self._writers:
+            write(row)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from npu_probe.monitoring.adapters.choice import adapter_for
 from npu_probe.monitoring.aftermath import Aftermath
 from npu_probe.monitoring.alerts import Watchdog
 from npu_probe.monitoring.observer import Observer
+from npu_probe.monitoring.precision import Precision
 from npu_probe.monitoring.readings import Later, StepReadings
 from npu_probe.monitoring.roster import Roster
 from npu_probe.recording import torch_internals as internals
@@ -71,6 +72,7 @@ class Monitor:
         self._observer = Observer(options, self._roster, self._end_step, self.note)
         self._watchdog = Watchdog(options, self._rank, self._roster.backward_rank)
         self._switch = None if file is None else Switch(file, config, self._set_enabled)
+        self._precision = Precision()
         self._ids = itertools.count()
         self._notes: set[str] = set()
         self._aftermath: Aftermath | None = None
@@ -84,6 +86,7 @@ class Monitor:
         try:
             self._first_backward = self._undo.enter_context(contextlib.ExitStack())
             self._roster.learn_backward_order(self._first_backward)
+            self._precision.learn(adapter, self._first_backward)
             adapter.install(self._observer, self._undo)
             if chosen:
                 follow_activations(chosen, self._observer, self._undo)
@@ -126,6 +129,7 @@ class Monitor:
         readings, self._observer.readings = self._observer.readings, None
         if readings is None:
             return []
+        readings.computed_in = self._precision.dtype
         with internals.unobserved():
             outcome = Later(skipped), Later(loss_scale)
             on_host = readings.on_host and all(each.on_host for each in outcome)

@@ -97,6 +97,7 @@ class StepReadings:
     unrecorded: list[Reading] = field(default_factory=list)
     skipped: bool = False
     loss_scale: float = 1.0
+    computed_in: str | None = None
 
     def _all(self) -> list[Reading]:
         return [*self.local.values(), *self.recorded, *self.unclipped.values(), *self.unrecorded]
@@ -127,11 +128,13 @@ class StepReadings:
         quantities = {name: index for index, name in enumerate(dict.fromkeys(each.quantity for each in others))}
         others.sort(key=lambda reading: (quantities[reading.quantity], position[reading.name]))
         yield StepStart(self.step)
-        for reading in (*activations, *others):
+        for index, reading in enumerate((*activations, *others)):
             phase, role = _PHASE_AND_ROLE.get(reading.quantity, ("optimizer", "buffer"))
             reading.line.id = number = next(ids)
             call = CallLine[int](number, "metric", phase, reading.module, reading.quantity, flags=flags)
             call.name, call.outputs = f"{reading.name}:{reading.quantity}", [("output", number, role, False)]
+            if index == 0 and self.computed_in is not None:
+                call.returned["computed_in"] = self.computed_in
             if role == "gradient" and self.loss_scale != 1:
                 call.returned["loss_scale"] = fmt.encode_float(self.loss_scale)
             unclipped = self.unclipped.get(reading.name) if reading.quantity == "grad" else None

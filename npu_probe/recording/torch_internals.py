@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +42,18 @@ dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys  # `raw_repr()`
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def dtypes_in_graph(roots: Iterable[Any]) -> Iterator[torch.dtype]:
+    """Those of the gradients that backward will pass along."""
+    waiting = [node for root in roots if (node := getattr(root, "grad_fn", None)) is not None]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        yield from (each.dtype for each in getattr(node, "_input_metadata", ()))
+        fresh = {after for after, _ in node.next_functions if after is not None} - seen
+        seen |= fresh
+        waiting += fresh
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,9 +1,13 @@
 """A dump as text: an overview, and a line for each record."""
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from npu_probe.config import Numbers
+from npu_probe.report.metrics import alert_lines
 from npu_probe.storage.format import FORMAT_NAME
+from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
 
@@ -12,7 +16,7 @@ def overview(run: Run) -> Iterator[str]:
     header = run.header()
     yield f"{run.path}: {'complete' if run.complete else 'INCOMPLETE'}"
     if header.format == FORMAT_NAME:
-        yield f"  recorded  level {header.config.get('level')}, task {header.config.get('task')}, {header.started}"
+        yield f"  recorded  {_how(header.config)}, {header.started}"
         yield f"  on        {header.device}, torch {header.versions.get('torch')}"
     else:
         yield f"  format    {header.format}"
@@ -20,6 +24,14 @@ def overview(run: Run) -> Iterator[str]:
     yield f"  steps     {_ranges(run.steps)}"
     for warning in run.warnings:
         yield f"  warning   {warning}"
+    if is_monitored(run):
+        yield from alert_lines(run)
+
+
+def _how(config: dict[str, Any]) -> str:
+    if (monitor := config.get("monitor")) is None:
+        return f"level {config.get('level')}, task {config.get('task')}"
+    return f"by the monitor ({', '.join(monitor.get('quantities', ()))}), interval {monitor.get('interval')}"
 
 
 def record_line(record: Record) -> str:
@@ -53,6 +65,8 @@ def _full(value: Value) -> str:
 
 
 def _ranges(numbers: list[int]) -> str:
+    if len(numbers) > 3 and (gaps := {b - a for a, b in itertools.pairwise(numbers)}) != {1} and len(gaps) == 1:
+        return f"{numbers[0]}, {numbers[1]}, ... {numbers[-1]}"
     ranges: list[tuple[int, int]] = []
     for number in numbers:
         ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == number - 1 else number, number))

@@ -29,6 +29,7 @@ from npu_probe.storage.reader import Run
 
 Indices = NDArray[np.intp]
 Cut = tuple[tuple[int, ...], int]  # where a part starts, and how many elements it has
+Key = tuple[Metric, int | None]  # and the rank, if each has data of its own
 _OWN = QUANTITIES[:3]
 
 
@@ -72,14 +73,14 @@ class Layout:
 
     def __init__(self, parts: dict[int, list[Part]]) -> None:
         self.parts = parts
-        found: dict[tuple[Metric, int | None], list[_Held]] = defaultdict(list)
+        found: dict[Key, list[_Held]] = defaultdict(list)
         sources = itertools.count()
         for rank, held in parts.items():
             for part in held:
                 is_own = part.metric.quantity in _OWN or (part.shard is not None and part.shard.kind == "partial")
                 found[part.metric, rank if is_own else None].append(_Held(part, rank, next(sources)))
         self.rows: list[Row] = []
-        self.copies: dict[tuple[Metric, int | None], range] = {}
+        self.copies: dict[Key, range] = {}
         for key, holders in sorted(found.items(), key=lambda item: item[0][0].stage):
             first = len(self.rows)
             self.rows += [_row(*key, copy) for copy in _copies(holders)]
@@ -122,6 +123,7 @@ class Table:
         self.step, self.layout, self.rows, self._sheets = step, layout, layout.rows, sheets
         self.skipped = any(sheet.skipped for sheet in sheets)
         self.loss_scale = next((sheet.loss_scale for sheet in sheets if sheet.loss_scale is not None), None)
+        self.computed_in = next((sheet.computed_in for sheet in sheets if sheet.computed_in), None)
         self._of_parts = np.concatenate([sheet.figures for sheet in sheets])
         self.figures = _merged(self._of_parts[layout.sources], layout)
         self.nonfinite = (self.figures[:, NANS] > 0) | (self.figures[:, INFS] > 0)
@@ -155,13 +157,18 @@ class Table:
     @cached_property
     def histograms(self) -> dict[int, NDArray[np.int64]]:
         """By row."""
-        parts, first = {}, 0
+        parts: dict[int, NDArray[np.int64]] = {}
+        first = 0
         for sheet in self._sheets:
             parts |= {first + at: np.array(counts) for at, counts in sheet.histograms.items()}
             first += len(sheet.parts)
         rows = enumerate(self.rows if parts else ())
         complete = ((at, row.sources) for at, row in rows if all(source in parts for source in row.sources))
-        return {at: sum((parts[source] for source in rest), parts[one]) for at, (one, *rest) in complete}
+        return {at: np.sum([parts[source] for source in sources], axis=0) for at, sources in complete}
+
+    def matching(self, pattern: str | None) -> list[int]:
+        rows: list[int] = self.once.tolist()
+        return rows if pattern is None else [at for at in rows if self.rows[at].metric.matches(pattern)]
 
     def holder(self, at: int) -> int:
         """The rank with a row's first non-finite part, or else with its first part."""

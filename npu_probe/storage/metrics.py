@@ -36,6 +36,10 @@ def is_monitored(run: Run) -> bool:
     return run.header().config.get("monitor") is not None
 
 
+def recorded_quantities(run: Run) -> set[str]:
+    return set(run.header().config["monitor"].get("quantities", QUANTITIES))
+
+
 class Metric(NamedTuple):
     """What is measured."""
 
@@ -81,6 +85,7 @@ class Sheet(NamedTuple):
     histograms: dict[int, list[int]]
     skipped: bool
     loss_scale: float | None
+    computed_in: str | None
     sketches: Floats  # these two are empty unless they were asked for
     fingerprints: list[str | None]
 
@@ -117,6 +122,7 @@ class _Port(msgspec.Struct, array_like=True, gc=False):
 
 class _Returned(msgspec.Struct, gc=False):
     loss_scale: Any = None
+    computed_in: str | None = None
     norm_before_clipping: Any = None
     histogram: list[int] | None = None
 
@@ -175,7 +181,9 @@ class Sheets:
         packed = b"".join([summary.sketch or _NO_SKETCH for summary in detailed])
         sketches = np.frombuffer(packed, "<f4").reshape(-1, _BUCKETS).astype(float)
         fingerprints = [summary.fingerprint for summary in detailed]
-        return Sheet(self._parts, figures, histograms, skipped, decode_argument(loss_scale), sketches, fingerprints)
+        computed_in = calls[0].returned.computed_in if calls and calls[0].returned else None
+        about = skipped, decode_argument(loss_scale), computed_in
+        return Sheet(self._parts, figures, histograms, *about, sketches, fingerprints)
 
 
 def _parts(names: list[str], forms: list[tuple[Any, ...]]) -> list[Part]:

@@ -8,11 +8,14 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from npu_probe.errors import DumpError
+from npu_probe.storage.merging import Table
+from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.storage.tensors import Bytes
 
 MANIFEST = "manifest.json"
 Steps = Iterable[list[Record]]  # the chosen records of one step of one rank at a time; never an empty list
+MetricSteps = Iterable[tuple[Table, list[int]]]  # a monitored run's steps, each with its chosen rows
 
 
 class Use(NamedTuple):
@@ -47,10 +50,10 @@ def step_folder(record: Record) -> str:
 
 
 class Output:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, run: Run, folder: Path) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise DumpError(f"{folder} exists and is not an empty folder. Nothing is overwritten: choose another.")
-        self.folder = folder
+        self.run, self.folder = run, folder
         self.files = 0
         self.unsaved = 0  # values of which the dump has no tensor
         self.notes: dict[str, None] = {}

@@ -1,0 +1,1 @@
+"""`compare`, `nan` and `ranks` for monitored runs, which have figures of whole parameters and no dataflow."""
