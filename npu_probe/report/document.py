@@ -38,7 +38,7 @@ def write_comparison(
     plan = make_plan(target, reference, **flags)
     # The verdict comes first in the file and is known last, so the data waits on disk.
     with output_file(output) as file, tempfile.TemporaryFile() as data:
-        if is_monitored(plan.target) and is_monitored(plan.reference):
+        if is_monitored(plan.target):
             result = compare(plan.target, plan.reference, progress=progress, **flags)
             view, notes = _TRENDS, monitored.write_runs(data, plan, result.culprits)
         else:

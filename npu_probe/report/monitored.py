@@ -33,7 +33,7 @@ class _Mark(NamedTuple):
 
 class _Page:
     def __init__(self, run: Run, steps: list[int], ranks: list[int]) -> None:
-        self.steps = steps
+        self.steps, self._has_ranks = steps, len(run.ranks) > 1
         self.positions = {step: position for position, step in enumerate(steps)}
         tables = Tables(run, ranks)
         samples = tables.each(steps[:: len(steps) // 3 + 1])
@@ -76,7 +76,7 @@ class _Page:
             "events": folding.EVENTS,
             "buckets": vars(self.buckets),
             "histogram": {"bins": BINS, "end": HISTOGRAM_END},
-            "quantities": [(quantity, list(map(_label, rows))) for quantity, rows in groups.items()],
+            "quantities": [(quantity, list(map(self._label, rows))) for quantity, rows in groups.items()],
             "marks": located,
         }
         write_index(file, index)
@@ -101,6 +101,12 @@ class _Page:
         step, rank, metric = self.target.first[folding.EVENTS.index(event)]
         return f"{metric.name} (step {step}, rank {rank})"
 
+    def _label(self, series: Series) -> str:
+        metric, owner = series
+        call = f" #{metric.repeat}" if metric.repeat else ""
+        rank = f" (rank {owner})" if self._has_ranks and owner is not None else ""
+        return (metric.subject or "the model") + call + rank
+
 
 def write_run(file: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verdict:
     """Alerts are those of the whole dump. All else is said of the chosen steps and ranks."""
@@ -109,13 +115,14 @@ def write_run(file: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verdict
     alerts = run.alerts
     listed = (alerts[:1] + sorted(alerts[1:], key=lambda alert: alert.step not in page.positions))[:MOST_ALERTS]
     marks = [_Mark(Metric(alert.parameter, alert.quantity), alert.step, alert.rank) for alert in listed]
-    if nonfinite := page.target.first.get(folding.NONFINITE):
+    nonfinite = page.target.first.get(folding.NONFINITE)
+    if nonfinite and not alerts:
         marks.append(_Mark(nonfinite[2], *nonfinite[:2]))
     linked = page.write(file, marks)
     findings = [alert_finding(number, alert, linked[number]) for number, alert in enumerate(listed)]
 
     gaps, notes = _gaps(run, page), page.notes()
-    facts = [("NaN or Inf", f"First seen on this page in {page.first('nonfinite')}.")] if nonfinite else []
+    facts = [("NaN or Inf", f"The first on this page is in step {nonfinite[0]}.")] if nonfinite and alerts else []
     if len(listed) < len(alerts):
         notes.append(f"Only {len(listed):,} of {len(alerts):,} alerts are listed. Choose others with --steps.")
     if page.steps != run.steps or shown_ranks != run.ranks:
@@ -136,11 +143,18 @@ def write_run(file: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verdict
 
 def write_runs(file: BinaryIO, plan: Plan, culprits: Sequence[Culprit]) -> list[str]:
     """Returns notes."""
-    ranks = plan.choice.ranks
-    their_steps = {mine: theirs for pairs in plan.choice.steps.values() for mine, theirs in pairs.items()}
-    page = _Page(plan.target, sorted(their_steps), list(ranks))
-    reference = page.fold(Tables(plan.reference, ranks.values()), their_steps)
-    partners = {(metric, owner): (metric, ranks[owner]) for metric, owner in page.target.series if owner is not None}
+    choice = plan.choice
+    page = _Page(plan.target, sorted([*choice.whole_steps.pairs, *choice.whole_steps.only_target]), choice.target_ranks)
+    reference = page.fold(Tables(plan.reference, choice.reference_ranks), choice.whole_steps.pairs)
+    subjects = ({metric.subject for metric, _ in side.series} - {""} for side in (reference, page.target))
+    theirs = {mine: name for name, mine in plan.map.names(*subjects).items()} if plan.map else {}
+    partners = {
+        (metric, owner): (
+            metric._replace(subject=theirs.get(metric.subject, metric.subject)),
+            None if owner is None else choice.ranks.get(owner, -1),
+        )
+        for metric, owner in page.target.series
+    }
     named = {metric.name: metric for metric, _ in page.target.series}
     marks = [_Mark(named.get(each.name, NEVER[0]), each.step, each.rank) for each in culprits]
     page.write(file, marks, (reference, partners))
@@ -178,12 +192,6 @@ def _rows(trends: Trends) -> dict[str, list[Series]]:
         with_gradient = {metric.subject for metric, _ in rows["grad"]}
         rows["grad"] += [(Metric(p.subject, "grad"), None) for p in parameters if p.subject not in with_gradient]
     return {quantity: sorted(each, key=lambda row: order[row[0].subject]) for quantity, each in rows.items()}
-
-
-def _label(series: Series) -> str:
-    metric, owner = series
-    call = f" #{metric.repeat}" if metric.repeat else ""
-    return (metric.subject or "the model") + call + ("" if owner is None else f" (rank {owner})")
 
 
 def _write_words(file: BinaryIO, name: str, words: NDArray[np.uint32]) -> None:

@@ -96,12 +96,13 @@ class Trends:
         once, layout = table.once, table.layout
         own, found = table.figures[once], np.zeros((len(once), len(EVENTS)), bool)
         found[:, MASKED] = layout.of("activation")[once] & (own[:, NANS] == 0) & (own[:, INFS] > 0)
-        broken = (table.nonfinite[once] | np.isinf(own[:, UNCLIPPED])) & ~found[:, MASKED]
+        before_clipping = np.isinf(own[:, UNCLIPPED])
+        broken = (table.nonfinite[once] | before_clipping) & ~found[:, MASKED]
         found[:, OVERFLOW] = broken & table.overflow[once]
         found[:, NONFINITE] = broken & ~found[:, OVERFLOW]
         found[:, UNMEASURED] = np.isnan(own[:, NANS])
         found[:, PARTIAL] = layout.partial[once]
-        own[broken] = np.nan  # the figures of the elements that are left would read as a dip
+        own[broken, :NANS] = own[before_clipping] = np.nan  # the elements that are left would read as a dip
         figures[self._places], events[self._places] = own[:, _DRAWN], found
         if (gradients := layout.of("grad")[once]).any():
             whole, norms = self.series[WHOLE], own[gradients]
@@ -112,7 +113,7 @@ class Trends:
             events[whole] = found[gradients].any(0)
         events[:, SKIPPED] = table.skipped
         for event in np.flatnonzero(found.any(0)).tolist():
-            at = int(once[found[:, event].argmax()])
+            at = int(once[(found[:, event] * (1 + before_clipping)).argmax()])  # clipping spreads a NaN to all
             self.first.setdefault(event, (table.step, table.holder(at), table.rows[at].metric))
 
     def _add_histograms(self, position: int, table: Table) -> None:

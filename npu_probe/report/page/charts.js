@@ -5,14 +5,16 @@ const HEAT = {
   size: ["#fdf3c0", "#a5db9a", "#3db5b0", "#2a74b8", "#26308c"],
 };
 const LARGEST_CHANGE = 1.5; // in powers of ten
-const eventColour = (name) =>
-  ({ nonfinite: colour("ink"), overflow: "#c026d3", skipped: "#e0a5ee", unmeasured: "#8a6d3b", absent: colour("unchecked"), partial: "#d9b310" })[name];
+const eventInks = () =>
+  ({ nonfinite: colour("ink"), overflow: "#c026d3", skipped: "#e0a5ee", unmeasured: "#8a6d3b", absent: colour("unchecked"), partial: "#d9b310" });
 const heatStops = (colouring) => HEAT[colouring].map((stop) => (stop === "well" ? colour(stop) : stop));
 const swatch = (background, width) => Object.assign(element("i"), { style: `background: ${background}; width: ${width ?? 14}px` });
 const keyEntry = (background, text) => element("span", "", swatch(background), text);
+const eventKey = (seen) => Object.entries(eventInks()).flatMap(([name, ink]) => (seen.has(name) ? [keyEntry(ink, EVENT_TEXT[name])] : []));
 // A zero or an overflow has no logarithm, so it stands just beyond the range of float32.
 const power = (value) => Math.min(39, Math.max(-46, Math.log10(Math.abs(value))));
 const median = (numbers) => numbers.sort((a, b) => a - b)[numbers.length >> 1];
+const roundUp = (least) => [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
 
 class Chart {
   static TOP = 8;
@@ -55,8 +57,7 @@ class Chart {
     Object.assign(this, { left: Math.round(Math.min(250, clientWidth / 4)), right: clientWidth - 16, bottom: clientHeight - 22 });
     this.pen = Object.assign(sharpContext(this.canvas), { font: "11px system-ui, sans-serif", textBaseline: "middle" });
     this.paint(position);
-    const least = Math.max(1, (STEPS.length * 90) / (this.right - this.left));
-    const stride = [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
+    const stride = roundUp(Math.max(1, (STEPS.length * 90) / (this.right - this.left)));
     for (let at = 0; at < STEPS.length; at += stride) {
       this.fill(colour("muted"), Math.round(this.x(at)), this.bottom, 1, 4);
       this.write(at ? STEPS[at] : `step ${STEPS[0]}`, this.x(at), this.bottom + 13, "center");
@@ -90,7 +91,7 @@ class HeatMap extends Chart {
     const ends = colouring === "change" ? [`÷${factor}`, `×${factor}`] : [`1e${this.low}`, `1e${this.high}`];
     byId("map-key").replaceChildren(
       element("span", "", ends[0], swatch(`linear-gradient(90deg, ${heatStops(colouring)})`, 150), ends[1]),
-      ...EVENTS.filter((name) => seen.has(name)).map((name) => keyEntry(eventColour(name), EVENT_TEXT[name])),
+      ...eventKey(seen),
     );
   }
 
@@ -129,7 +130,7 @@ class HeatMap extends Chart {
   }
 
   paint(position) {
-    const [shades, events] = [this.shades(), Object.fromEntries(EVENTS.map((name) => [name, eventColour(name)]))];
+    const [shades, events] = [this.shades(), eventInks()];
     const edge = (column) => Math.round(this.left + (column / this.columns) * (this.right - this.left));
     const top = (band) => Chart.TOP + band * this.bandHeight;
     this.tiles.forEach((tile, at) => {
@@ -195,7 +196,7 @@ class Lines extends Chart {
     const seen = new Set(lines.flatMap((line) => line.events.map((event) => event?.name)));
     byId(`${this.canvas.id}-key`).replaceChildren(
       ...lines.map((line) => keyEntry(line.ink, line.name)),
-      ...EVENTS.filter((name) => seen.has(name)).map((name) => keyEntry(eventColour(name), EVENT_TEXT[name])),
+      ...eventKey(seen),
     );
   }
 
@@ -206,10 +207,13 @@ class Lines extends Chart {
   }
 
   ticks() {
+    const multiples = (low, high, stride) =>
+      Array.from({ length: 6 }, (_, at) => (Math.ceil(low / stride) + at) * stride).filter((each) => each <= high);
     const span = this.high - this.low;
-    if (!this.log || span < 2) return [0, 1, 2, 3].map((at) => this.low + (at * span) / 3).map((height) => (this.log ? 10 ** height : height));
-    const stride = Math.ceil(span / 5);
-    return [0, 1, 2, 3, 4, 5].map((at) => Math.ceil(this.low) + at * stride).filter((each) => each <= this.high).map((each) => 10 ** each);
+    if (this.log && span >= 2) return multiples(this.low, this.high, Math.ceil(span / 5)).map((each) => 10 ** each);
+    const [low, high] = this.log ? [10 ** this.low, 10 ** this.high] : [this.low, this.high];
+    if (!this.log || span < 0.7) return multiples(low, high, roundUp((high - low) / 5));
+    return [0, 1, 2].flatMap((at) => [1, 3].map((factor) => factor * 10 ** (Math.floor(this.low) + at))).filter((each) => each >= low && each <= high);
   }
 
   paint(position) {
@@ -217,12 +221,11 @@ class Lines extends Chart {
       this.fill(colour("line"), this.left, Math.round(this.y(value)), this.right - this.left, 1);
       this.write(formatFigure(value).replace(".000e", "e"), this.left - 6, this.y(value), "right");
     }
-    this.fill(colour("muted"), Math.round(this.x(position)), Chart.TOP, 1, this.bottom - Chart.TOP);
-    const width = Math.max(2, (this.right - this.left) / BUCKETS);
+    this.fill(colour("unchecked"), Math.round(this.x(position)), Chart.TOP, 1, this.bottom - Chart.TOP);
+    const [inks, width] = [eventInks(), Math.max(2, (this.right - this.left) / BUCKETS)];
     this.lines.forEach(({ events }, number) => {
-      const inks = Object.fromEntries(EVENTS.map((name) => [name, eventColour(name)]));
       const height = Math.max(2, 10 / this.lines.length);
-      events.forEach((event, bucket) => event && this.fill(inks[event.name], this.x(bucket * WIDTH - 0.5), number * height, width + 0.5, height));
+      events.forEach((event, bucket) => event && this.fill(inks[event.name], Math.floor(this.x(bucket * WIDTH - 0.5)), number * height, Math.ceil(width), height));
     });
     for (const { buckets, ink } of this.lines.toReversed()) {
       Object.assign(this.pen, { strokeStyle: ink, lineWidth: WIDTH > 1 ? 1 : 1.5, lineJoin: "round" }).beginPath();
