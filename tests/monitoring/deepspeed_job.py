@@ -12,11 +12,13 @@ from torch import nn
 
 import npu_probe
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, Model, adam, initialize, start, train_step, zero
+from tests.monitoring.ranks import collectives
 
 STEPS, OVERFLOW_STEP = 4, 1
 SPIKE_STEP, NAN_STEP, SPIKED, POISONED = 10, 13, "down.weight", "up.bias"
 
 BF16 = {"bf16": {"enabled": True}}
+IMMEDIATE = {"bf16": {"enabled": True, "immediate_grad_update": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
 AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
@@ -41,9 +43,8 @@ CASES = {
     "bf16": Case(UNFUSED, BF16, ("engine", None)),
     "fp16": Case(UNFUSED, FP16, overflows=True),
     "fp16-flat": Case("FP16_Optimizer", FP16, optimizer="flat", overflows=True),
-    "bf16-optimizer": Case(
-        "BF16_Optimizer", zero(1) | FP32_SUMS | {"bf16": {"enabled": True, "immediate_grad_update": True}}, overflows=True
-    ),
+    "bf16-optimizer": Case("BF16_Optimizer", zero(1) | FP32_SUMS | BF16, overflows=True),
+    "bf16-immediate": Case("BF16_Optimizer", zero(1) | FP32_SUMS | IMMEDIATE, ("module", "torch")),
     "zero1": Case(ZERO, zero(1, parameter_alignment=True) | BF16, ("module", "wrapper")),
     "zero1-fp32": Case(ZERO, zero(1), clipping=0),
     "zero2": Case(ZERO, zero(2, round_robin_gradients=True) | BF16 | FP32_SUMS, ("module", "engine")),
@@ -69,6 +70,7 @@ class Flat(torch.optim.AdamW):
 
 
 def build(case):
+    gc.freeze()  # each `initialize` collects many times
     torch.manual_seed(0)
     model = Model()
     kinds = {"torch": torch.optim.AdamW, "flat": Flat}
@@ -110,10 +112,6 @@ def installed(engine):
     return methods, [[list(kind or ()) for kind in pair] for pair in hooks]
 
 
-def collectives():
-    return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
-
-
 def bits(engine):
     tensors = [getattr(p, "ds_tensor", p) for p in engine.module.parameters()]
     for master, state in engine.basic_optimizer.state.items():
@@ -148,6 +146,9 @@ def run(case, path=None, steps=STEPS, factors=None, known=True, **options):
 def whole_tensors(engine):
     """As DeepSpeed itself gathers them."""
     gather, found = deepspeed.utils, {}
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):  # ZeRO links them when only one group has its state
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
     for name, parameter in engine.module.named_parameters():
         if parameter.requires_grad:
             found[name, "param"] = gather.safe_get_full_fp32_param(parameter)
@@ -184,6 +185,24 @@ def run_two_engines():
                 engines[0].load_checkpoint(folder / "checkpoint")
 
 
+def run_after_destroyed_engine():
+    """As a trainer does that is run twice: one module has had two engines."""
+    old, objects = build(CASES["zero2"])
+    old.destroy()
+    engine = initialize(objects["module"], adam(objects["module"]), CASES["zero2"].config)
+    with npu_probe.monitor(engine.module, None, folder / "again"):
+        train_step(engine, 0)
+
+
+def refusal_without_engine():
+    engine, _ = build(CASES["zero2"])
+    gc.freeze()
+    try:
+        npu_probe.monitor(engine.module, engine.optimizer, folder / "hidden")
+    except npu_probe.ProbeError as error:
+        return str(error)
+
+
 if __name__ == "__main__":
     import deepspeed
 
@@ -191,7 +210,6 @@ if __name__ == "__main__":
     # DeepSpeed refuses fp16 on a processor that lacks instructions for it, though torch computes it anywhere.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.runtime.engine.FusedAdam = (deepspeed.runtime.engine.FusedAdam, Flat)
-    gc.freeze()  # each `initialize` collects many times
     folder, facts = Path(sys.argv[1]), {}
     quantities = ["grad", "local_grad", "param", "exp_avg", "exp_avg_sq", "update"]
     for name in sys.argv[2:] or CASES:
@@ -199,10 +217,15 @@ if __name__ == "__main__":
         facts[name] = {"off": run(case), "on": run(case, name, quantities=quantities)}
         if name in ALERTED:
             planted = {(SPIKE_STEP, SPIKED): 1024, (NAN_STEP, POISONED): torch.nan} if dist.get_rank() == 1 else {}
-            run(case, f"{name}-alerts", NAN_STEP + 1, planted, quantities=["grad", "local_grad"] if name == "zero2" else ["grad"])
+            run(case, f"{name}-alerts", NAN_STEP + 1, planted, quantities=["grad"])
+        if name == "zero2":
+            planted = {(0, POISONED): torch.nan} if dist.get_rank() == 1 else {}
+            run(case, "zero2-local", 1, planted, quantities=["grad", "local_grad"])
         if name in UNKNOWN:
             run(case, f"{name}-unknown", known=False)
-    run_pipeline()
     run_two_engines()
+    run_after_destroyed_engine()
+    facts["hidden"] = refusal_without_engine()
+    run_pipeline()  # last, since DeepSpeed keeps its arrangement of ranks for the process
     torch.save(facts, folder / f"facts{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,12 +12,10 @@ import torch.distributed as dist
 
 import npu_probe
 from tests.monitoring import megatron_training as training
-from tests.monitoring.megatron_training import Setup
+from tests.monitoring.megatron_cases import CASES, FAULTY_STEP, OVERFLOW_STEP, VICTIM, Setup
+from tests.monitoring.ranks import collectives
 
 QUANTITIES = ("local_grad", "grad", "exp_avg", "exp_avg_sq", "update", "param")
-VICTIM, FAULTY_STEP = "decoder.layers.0.mlp.linear_fc1.weight", 6
-BF16, FP16 = Setup(torch.bfloat16), Setup(torch.float16)
-LONG = Setup(distributed=True, steps=FAULTY_STEP + 1)
 
 
 def plant(step, change):
@@ -83,36 +81,30 @@ def with_swapping(optimizer, *_):
     inner.step, member._copy_main_params_to_model_params = step, lambda: None
 
 
-# Cases with one arrangement of ranks stand together.
-CASES = {
-    "fp32": (Setup(), None),
-    "unclipped": (Setup(distributed=True, clip=0.0), None),
-    "distributed": (Setup(distributed=True), None),
-    "overlapped": (Setup(distributed=True, overlap=True), None),
-    "bf16": (BF16, None),
-    "bf16_distributed": (replace(BF16, distributed=True), None),
-    "fp16": (FP16, plant(1, last_element(torch.inf))),
-    "fp16_distributed": (replace(FP16, distributed=True), plant(1, last_element(torch.inf))),
-    "nan": (LONG, plant(FAULTY_STEP, last_element(torch.nan))),
-    "spike": (LONG, plant(FAULTY_STEP, lambda grad: grad * 1000)),
-    "own_step": (BF16, with_own_step),
-    "unknown_layout": (BF16, with_unknown_layout),
-    "swapping": (replace(BF16, distributed=True), with_swapping),
-    "tensor": (Setup(tensor=2), None),
-    "tensor_uninitialised": (Setup(tensor=2, initialize=False, clip=0.0), None),
-    "pipeline": (Setup(layers=4, pipeline=2), None),
-    "chunks": (Setup(layers=4, pipeline=2, chunks=2, distributed=True), None),
-    "experts": (Setup(experts=4, expert=2, distributed=True), None),
+PREPARED = {
+    "fp16": plant(OVERFLOW_STEP, last_element(torch.inf)),
+    "fp16_distributed": plant(OVERFLOW_STEP, last_element(torch.inf)),
+    "nan": plant(FAULTY_STEP, last_element(torch.nan)),
+    "spike": plant(FAULTY_STEP, lambda grad: grad * 1000),
+    "own_step": with_own_step,
+    "unknown_layout": with_unknown_layout,
+    "swapping": with_swapping,
+}
+# As `model` and `optimizer`, where these are not the list of chunks and the optimizer.
+GIVEN = {
+    "fp32": lambda chunks, optimizer: (chunks[0], optimizer),
+    "distributed": lambda chunks, optimizer: (chunks, [optimizer]),
+    "bare": lambda chunks, optimizer: (chunks[0].module.module, optimizer),
 }
 
 
-def collectives():
-    return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
+def members_of(optimizer):
+    return getattr(optimizer, "chained_optimizers", [optimizer])
 
 
 def patchable(chunks, optimizer, parameters):
     """Every function and hook that the monitor could leave behind."""
-    members = optimizer.chained_optimizers
+    members = members_of(optimizer)
     buckets = [group for chunk in chunks for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
     owners = [optimizer, *members, *(member.optimizer for member in members), *buckets, *chunks]
     owners += [type(owner) for owner in owners]
@@ -128,13 +120,16 @@ def state_of(master, adam):
     return {"exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"], "update": update, "param": master}
 
 
-def train(setup, prepare, folder=None):
+def train(case, folder=None):
+    torch.manual_seed(0)
+    setup = CASES[case]
     chunks, optimizer, parameters = training.build(setup)
-    clock, facts = [0], {"results": [], "tensors": {}}
-    if prepare is not None:
-        prepare(optimizer, parameters, clock)
+    clock, facts = [0], {"results": [], "tensors": {}, "members": len(members_of(optimizer))}
+    if case in PREPARED:
+        PREPARED[case](optimizer, parameters, clock)
+    given = GIVEN[case](chunks, optimizer) if case in GIVEN else (chunks, optimizer)
     before, started = patchable(chunks, optimizer, parameters), collectives()
-    with npu_probe.monitor(chunks, optimizer, folder, quantities=QUANTITIES) if folder else contextlib.nullcontext():
+    with npu_probe.monitor(*given, folder, quantities=QUANTITIES) if folder else contextlib.nullcontext():
         facts["patched"] = patchable(chunks, optimizer, parameters) != before
         for step in range(setup.steps):
             clock[0] = step
@@ -146,18 +141,18 @@ def train(setup, prepare, folder=None):
                     facts["tensors"] |= {(step, name, key): each.detach().clone() for key, each in own.items()}
     facts["collectives"] = collectives() - started
     facts["restored"] = patchable(chunks, optimizer, parameters) == before
-    moments = [each for m in optimizer.chained_optimizers for state in m.state.values() for each in state.values()]
+    moments = [each for m in members_of(optimizer) for state in m.state.values() for each in state.values()]
     held = [each for each in (*parameters.values(), *moments, torch.get_rng_state()) if each.untyped_storage().nbytes()]
     facts["bits"] = hashlib.sha256(b"".join(e.detach().flatten().view(torch.uint8).numpy() for e in held)).hexdigest()
     return facts
 
 
 @functools.cache
-def alone(layers, experts, clip):
+def alone(layers, experts, tied, clip):
     """The undivided model on all of the data, with torch's clipping and Adam, and nothing of Megatron's optimizer."""
-    setup, tensors = Setup(layers=layers, experts=experts), {}
+    setup, tensors = Setup(layers=layers, experts=experts, tied=tied), {}
     (model,) = training.bare_chunks(setup)
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*(each for each in model.named_parameters() if each[1].requires_grad), strict=True)
     adam = torch.optim.AdamW(parameters, **training.ADAM)
     for step in range(setup.steps):
         losses = [training.token_losses(model, tokens).mean() for tokens in training.batches(step)]
@@ -187,15 +182,21 @@ def stopped_by_megatron(folder):
         return str(error)
 
 
+def refusal_of_two(folder):
+    (first, one, _), (second, other, _) = (training.build(Setup()) for _ in range(2))
+    try:
+        npu_probe.monitor(first + second, [one, other], folder)
+    except npu_probe.ProbeError as error:
+        return str(error)
+
+
 def main(folder):
     training.start()
-    facts = {"stopped": stopped_by_megatron(folder / "stopped")}
-    references = {name: alone(setup.layers, setup.experts, setup.clip) for name, (setup, _) in CASES.items()}
-    for name, case in CASES.items():
-        facts[name] = {"alone": references[name]}
-        for kind, path in (("plain", None), ("monitored", folder / name)):
-            torch.manual_seed(0)
-            facts[name][kind] = train(*case, path)
+    gc.freeze()
+    facts = {"stopped": stopped_by_megatron(folder / "stopped"), "two": refusal_of_two(folder / "two")}
+    references = {name: alone(each.layers, each.experts, each.tied, each.clip) for name, each in CASES.items()}
+    for name in CASES:
+        facts[name] = {"alone": references[name], "plain": train(name), "monitored": train(name, folder / name)}
     torch.save(facts, folder / f"facts{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

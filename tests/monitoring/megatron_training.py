@@ -3,7 +3,6 @@
 import functools
 import re
 import zlib
-from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -18,26 +17,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from tests.monitoring import megatron_shims
+from tests.monitoring.megatron_cases import CASES, FROZEN
 
 VOCABULARY, LENGTH, BATCHES = 32, 8, 4  # micro-batches in a step, over all ranks
 ADAM = {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.0}  # a smaller eps turns rounding noise into whole steps
-
-
-@dataclass(frozen=True)
-class Setup:
-    dtype: torch.dtype = torch.float32
-    layers: int = 1
-    experts: int | None = None
-    tensor: int = 1
-    pipeline: int = 1
-    chunks: int | None = None
-    expert: int = 1
-    distributed: bool = False
-    overlap: bool = False
-    initialize: bool = True  # if not, as when a checkpoint is to be loaded, weights do not say how they are cut
-    check: bool = False  # Megatron's own check for NaN, which raises
-    clip: float = 0.5
-    steps: int = 3
 
 
 def start():
@@ -89,13 +72,16 @@ def bare_chunks(setup):
         )
         spec = get_gpt_layer_local_spec(num_experts=setup.experts)
         place = {"pre_process": stage == 0, "post_process": stage == stages - 1}
-        chunk = GPTModel(config, spec, VOCABULARY, LENGTH, vp_stage=index if setup.chunks else None, **place)
+        place["vp_stage"] = index if setup.chunks else None
+        chunk = GPTModel(config, spec, VOCABULARY, LENGTH, share_embeddings_and_output_weights=setup.tied, **place)
         chunk.whole_names = {}
         for name, parameter in chunk.named_parameters():
             whole = shifted(name, "layers", stage * setup.layers // stages)
             whole = shifted(whole, "local_experts", dist.get_rank() % setup.expert * (setup.experts or 0) // 2)
             chunk.whole_names[parameter] = whole
-            fill(parameter, whole, setup)
+            is_copy = setup.tied and name == "output_layer.weight"
+            fill(parameter, "embedding.word_embeddings.weight" if is_copy else whole, setup)
+            parameter.requires_grad_(name != FROZEN)
         chunks.append(chunk)
     return chunks
 
@@ -120,7 +106,7 @@ def fill(parameter, name, setup):
 
 
 def build(setup):
-    """The chunks in their wrappers, the optimizer, and each parameter by its name in the undivided model."""
+    """The chunks in their wrappers, the optimizer, and each trained parameter by its name in the undivided model."""
     bare = bare_chunks(setup)
     config = bare[0].config
     reduction = DistributedDataParallelConfig(
@@ -145,10 +131,12 @@ def build(setup):
         **precision(setup),
     )
     optimizer = get_megatron_optimizer(options, chunks)
+    if not setup.chained:
+        (optimizer,) = optimizer.chained_optimizers
     config.grad_scale_func = optimizer.scale_loss
     if setup.overlap:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if setup.chunks else chunks[0].no_sync
-    return chunks, optimizer, {name: parameter for c in bare for parameter, name in c.whole_names.items()}
+    return chunks, optimizer, {name: p for c in bare for p, name in c.whole_names.items() if p.requires_grad}
 
 
 def batches(step):
@@ -178,7 +166,7 @@ def backward(chunks, optimizer, step):
 
 def main():
     start()
-    setup = Setup(layers=4, pipeline=2, chunks=2, distributed=True)
+    setup = CASES["chunks"]
     bystander = torch.nn.Linear(1, 1)  # noqa: F841  (it could be trained, but is not the optimizer's)
     chunks, optimizer, _ = build(setup)
     for step in range(setup.steps):

@@ -1,27 +1,18 @@
 """Real DeepSpeed on two gloo ranks, against one process that applies the same gradients."""
 
 import functools
-import importlib.util
 import json
-import math
 import os
-import socket
-import subprocess
-import sys
-from collections import defaultdict
 
-import numpy as np
 import pytest
 import torch
 
 import npu_probe
-from npu_probe.storage.merging import Tables
-from npu_probe.storage.metrics import NORM
-from npu_probe.summary.measure import summarize
-from npu_probe.summary.model import sketch_vector
+from npu_probe.storage.metrics import NANS, UNCLIPPED
 from tests.monitoring import deepspeed_job as job
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, Model, adam
-from tests.support import environment, run_script
+from tests.monitoring.ranks import assert_whole, facts, launch, merged, require, split_parameters
+from tests.support import run_script
 
 pytestmark = pytest.mark.slow
 CASES = job.CASES | (job.COMPILED if os.environ.get("NPU_PROBE_TEST_DEEPSPEED_KERNELS") else {})
@@ -32,20 +23,7 @@ each_case = pytest.mark.parametrize("case", CASES)
 
 @pytest.fixture(scope="module", autouse=True)
 def needs_deepspeed():
-    if importlib.util.find_spec("deepspeed") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("deepspeed is missing: install the `test` extra")
-
-
-def launch(module, *arguments, **variables):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={port}", "-m", f"tests.monitoring.{module}", *map(str, arguments)]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    variables = environment(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME=loopback, **variables)
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr
+    require("deepspeed")
 
 
 @pytest.fixture(scope="module")
@@ -53,34 +31,6 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
     launch("deepspeed_job", folder, *CASES)
     return folder
-
-
-@functools.cache
-def facts(folder):
-    return [torch.load(folder / f"facts{rank}.pt") for rank in range(2)]
-
-
-@functools.cache
-def records(path):
-    """By step, parameter and quantity: what each rank recorded."""
-    found = defaultdict(list)
-    for record in npu_probe.load(path).records():
-        found[record.step, *record.name.split(":")].append(record)
-    return dict(found)
-
-
-def assert_holds(parts, expected, what):
-    """Parts with equal offsets are replicas. The others must tile the tensor, and add up to its norm and sketch."""
-    values = {(value.shard.offsets[0] if value.shard else 0): value for value in (part.outputs[0] for part in parts)}
-    edges = np.cumsum([0, *(math.prod(values[start].shape) for start in sorted(values))])
-    assert [*sorted(values), expected.numel()] == list(edges), what
-    assert {value.shard.global_shape if value.shard else value.shape for value in values.values()} == {expected.shape}
-    whole = summarize(expected)
-    assert sum(value.nan_count for value in values.values()) == whole.nan_count, what
-    if whole.nan_count < expected.numel():
-        assert math.hypot(*(value.norm for value in values.values())) == pytest.approx(whole.norm, rel=1e-4), what
-        sketch = sum(sketch_vector(value.content.summary) for value in values.values())
-        assert np.linalg.norm(sketch - sketch_vector(whole)) <= 1e-4 * whole.norm, what
 
 
 @functools.cache
@@ -123,42 +73,39 @@ def is_zero(case):
 
 @each_case
 def test_merged_shards_match_one_process(folder, case):
-    found = {key: parts for key, parts in records(folder / case).items() if key[2] != "local_grad"}
+    found = {key: copies for key, copies in merged(folder / case).items() if key[2] != "local_grad"}
     expected = {key: tensor for key, tensor in reference(folder, case).items() if key[2] != "unclipped"}
     absent = {key for key in expected if is_zero(case) and key[1] in UNUSED and key[2] == "grad"}
     assert set(found) == set(expected) - absent
-    for key, parts in found.items():
+    for key, copies in found.items():
+        assert {row.shape for row, *_ in copies} == {expected[key].shape}
         if case == "autocast" and key[0] == job.OVERFLOW_STEP:  # the engine clips before the scaler refuses
-            assert all(part.outputs[0].nan_count for part in parts)
+            assert all(figures[NANS] for _, figures, _ in copies)
         else:
-            assert_holds(parts, expected[key], key)
-    is_split = any(part.outputs[0].shard for parts in found.values() for part in parts)
-    assert is_split == (stage(case) > 0)
+            assert_whole(copies, expected[key], key)
+    assert bool(split_parameters(folder / case)) == (stage(case) > 0)
     run = npu_probe.load(folder / case)
     assert run.complete
     assert not run.warnings
 
 
-def merged_norms(path, step):
-    table = Tables(npu_probe.load(path)).read(step)
-    assert not table.layout.partial.any()
-    return {table.rows[at].metric[:2]: table.figures[at, NORM] for at in table.once}
-
-
 @pytest.mark.parametrize("case", [case for case in CASES if stage(case)])
-def test_merged_norms_match_the_tensors_that_deepspeed_gathers(folder, case):
-    norms, whole = merged_norms(folder / case, job.STEPS - 1), facts(folder)[0][case]["on"]["whole"]
+def test_merged_shards_match_the_tensors_that_deepspeed_gathers(folder, case):
+    whole = facts(folder)[0][case]["on"]["whole"]
     assert len(whole) == 3 * len(TRAINED)
     for key, tensor in whole.items():
-        assert norms[key] == pytest.approx(float(tensor.norm()), rel=1e-5), key
+        assert_whole(merged(folder / case)[job.STEPS - 1, *key], tensor, key, rel=1e-5)
 
 
 def test_the_stages_of_a_pipeline_make_up_the_model(folder):
     model = torch.nn.Sequential(*job.layers())
     for inputs, labels in job.batches():
         (torch.nn.functional.mse_loss(model(inputs), labels) / MICRO_BATCHES).backward()
-    norms = {name: norm for (name, quantity), norm in merged_norms(folder / "pipeline", 0).items() if quantity == "grad"}
-    assert norms == pytest.approx({name: float(p.grad.norm()) for name, p in model.named_parameters()}, rel=1e-5)
+    found = merged(folder / "pipeline")
+    assert {name for _, name, _ in found} == set(dict(model.named_parameters()))
+    for name, parameter in model.named_parameters():
+        assert_whole(found[0, name, "grad"], parameter.grad, name)
+    assert not npu_probe.load(folder / "pipeline").warnings
 
 
 def test_a_second_engine_is_named_and_the_first_is_followed_through_a_checkpoint(folder):
@@ -166,37 +113,44 @@ def test_a_second_engine_is_named_and_the_first_is_followed_through_a_checkpoint
     assert (run.steps, run.complete) == ([0, 1], True)
     assert run.warnings
     assert all("follows one DeepSpeed engine" in warning for warning in run.warnings)
-    assert merged_norms(folder / "two", 1).keys() == merged_norms(folder / "two", 0).keys()
+    before, after = ({key[1:] for key in merged(folder / "two") if key[0] == step} for step in run.steps)
+    assert before == after
+
+
+def test_a_destroyed_engine_of_the_same_module_is_passed_over(folder):
+    assert {name for _, name, quantity in merged(folder / "again") if quantity == "exp_avg"} == set(TRAINED)
+
+
+def test_an_engine_that_cannot_be_found_is_asked_for(folder):
+    assert all("Give the engine" in rank["hidden"] for rank in facts(folder))
 
 
 @pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.clipping])
 def test_the_norm_before_clipping_is_kept(folder, case):
-    for (step, name, quantity), parts in records(folder / case).items():
-        if quantity == "grad":
-            norms = {part.outputs[0].shard: part.returned["norm_before_clipping"] for part in parts}
+    for (step, name, quantity), copies in merged(folder / case).items():
+        for _, figures, _ in copies if quantity == "grad" else ():
             expected = float(reference(folder, case)[step, name, "unclipped"].norm())
-            assert math.hypot(*norms.values()) == pytest.approx(expected, rel=1e-4, nan_ok=True), (step, name)
+            assert figures[UNCLIPPED] == pytest.approx(expected, rel=1e-4, nan_ok=True), (step, name)
 
 
 @each_case
 def test_a_local_gradient_is_what_the_rank_gave_to_the_last_reduction(folder, case):
-    found = {key[:2]: parts for key, parts in records(folder / case).items() if key[2] == "local_grad"}
+    found = {key[:2]: copies for key, copies in merged(folder / case).items() if key[2] == "local_grad"}
     assert set(found) == {(step, name) for step in range(job.STEPS) for name in set(TRAINED) - UNUSED}
-    for (step, name), parts in found.items():
-        assert [part.rank for part in parts] == [0, 1]
-        for part, rank in zip(parts, facts(folder), strict=True):
+    for (step, name), copies in found.items():
+        assert [row.owner for row, *_ in copies] == [0, 1]
+        for copy, rank in zip(copies, facts(folder), strict=True):
             shares = [grad for *key, grad in rank[case]["on"]["gradients"] if key == [step, name]]
             assert len(shares) == MICRO_BATCHES
-            assert_holds([part], shares[-1] if stage(case) >= 2 else sum(shares), (step, name))
+            assert_whole([copy], shares[-1] if stage(case) >= 2 else sum(shares), (step, name))
 
 
 @each_case
 def test_skipped_steps_and_loss_scales_are_recorded(folder, case):
     scales = facts(folder)[0][case]["on"]["scales"]
-    for (step, _, quantity), parts in records(folder / case).items():
-        for part in parts:
-            assert ("skipped" in part.flags) == (CASES[case].overflows and step == job.OVERFLOW_STEP)
-            assert quantity != "grad" or part.returned.get("loss_scale", 1) == scales[step]
+    for record in npu_probe.load(folder / case).records():
+        assert ("skipped" in record.flags) == (CASES[case].overflows and record.step == job.OVERFLOW_STEP)
+        assert record.op != "grad" or record.returned.get("loss_scale", 1) == scales[record.step]
     if scales[0] > 1:
         assert scales[job.OVERFLOW_STEP + 1] == scales[0] / 2
         assert not npu_probe.load(folder / case).alerts  # an overflow is the scaler's daily work
@@ -219,17 +173,25 @@ def test_alerts_see_through_clipping(folder, case):
     assert named == {("spike", job.SPIKED, job.SPIKE_STEP), ("nonfinite", job.POISONED, job.NAN_STEP)}
 
 
+@pytest.mark.xfail(strict=True, reason="alerts see only the last micro-batch's local gradient")
+def test_local_gradients_tell_which_rank_made_a_nan_in_an_early_micro_batch(folder):
+    alerts = npu_probe.load(folder / "zero2-local").alerts
+    assert {alert.rank: alert.inherited for alert in alerts} == {0: True, 1: False}
+
+
 @pytest.mark.parametrize(("case", "quantities"), [("fp16", {"grad", "param"}), ("zero3", {"param"})])
 def test_an_unknown_wrapper_gives_what_can_be_had_and_a_warning(folder, case, quantities):
-    assert any("Homemade" in warning for warning in npu_probe.load(folder / f"{case}-unknown").warnings)
-    found, expected = records(folder / f"{case}-unknown"), reference(folder, case)
+    run = npu_probe.load(folder / f"{case}-unknown")
+    assert any("Homemade" in warning for warning in run.warnings)
+    skipped = {record.step for record in run.records() if "skipped" in record.flags}
+    assert skipped == ({job.OVERFLOW_STEP} if CASES[case].overflows else set())
+    found, expected = merged(folder / f"{case}-unknown"), reference(folder, case)
     assert {key[1:] for key in found} == {(name, quantity) for name in TRAINED for quantity in quantities}
-    for (step, name, quantity), parts in found.items():
-        assert ("skipped" in parts[0].flags) == (CASES[case].overflows and step == job.OVERFLOW_STEP)
+    for (step, name, quantity), copies in found.items():
         if quantity == "grad":
-            assert_holds(parts, expected[step, name, "unclipped"], (step, name))
+            assert_whole(copies, expected[step, name, "unclipped"], (step, name))
         elif step == 0:
-            assert_holds(parts, expected[step, name, "param"].to(getattr(torch, parts[0].outputs[0].dtype)), name)
+            assert_whole(copies, expected[step, name, "param"].to(getattr(torch, copies[0][0].dtype)), name)
 
 
 def test_npu_probe_attaches_to_a_script_that_is_not_edited(tmp_path):
@@ -238,7 +200,7 @@ def test_npu_probe_attaches_to_a_script_that_is_not_edited(tmp_path):
     run = npu_probe.load(tmp_path / "run")
     assert (run.ranks, run.steps, run.complete, run.warnings) == ([0, 1], [0, 1, 2], True, [])
     for quantity in ("grad", "param", "exp_avg", "exp_avg_sq"):
-        names = {name for step, name, each in records(tmp_path / "run") if (step, each) == (0, quantity)}
+        names = {name for step, name, each in merged(tmp_path / "run") if (step, each) == (0, quantity)}
         assert names >= set(TRAINED) - UNUSED
 
 

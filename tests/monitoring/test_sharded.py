@@ -1,65 +1,96 @@
-"""DDP and FSDP2 on two ranks. The job itself asserts that the monitor changes no bit and starts no collective."""
+"""DDP and FSDP2 on two ranks. The model has tied, frozen and unused parameters, and a step has two micro-batches."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
 
 import npu_probe
-from npu_probe.storage.merging import Tables
-from npu_probe.storage.metrics import NORM, UNCLIPPED
-from tests.distributed.conftest import launch
-from tests.monitoring.sharded_job import CLIP, FAULTY_STEP, STEPS
-from tests.monitoring.training import loss_of, metrics, mlp, monitored, train
+from npu_probe.storage.metrics import UNCLIPPED
+from tests.monitoring import sharded_job as job
+from tests.monitoring.deepspeed_training import MICRO_BATCHES, adam
+from tests.monitoring.ranks import assert_whole, facts, launch, merged, split_parameters
 
 pytestmark = pytest.mark.slow
-STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+STATE = ("grad", "param", "exp_avg", "exp_avg_sq")
+each_strategy = pytest.mark.parametrize("strategy", job.STRATEGIES)
+ddp_and_fsdp = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 
 @pytest.fixture(scope="module")
-def dumps(tmp_path_factory):
-    return launch(Path(__file__).with_name("sharded_job.py"), tmp_path_factory.mktemp("sharded"))
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    launch("sharded_job", folder)
+    return folder
 
 
-@STRATEGIES
-def test_merged_figures_are_those_of_a_single_process(dumps, tmp_path, strategy):
-    optimizer = torch.optim.AdamW((model := mlp()).parameters(), lr=0.01)
-    quantities = "grad,param,exp_avg,exp_avg_sq,update,ratio"
-    alone = monitored(
-        tmp_path, model, optimizer, functools.partial(train, steps=STEPS, clip=CLIP), quantities=quantities
-    )
-    run = npu_probe.load(dumps / f"{strategy}-all")
-    assert (run.ranks, run.complete, run.alerts) == ([0, 1], True, [])
-    for step in range(STEPS):
-        table = Tables(run).read(step)
-        merged = {table.rows[at].metric.name: table.figures[at] for at in table.once}
-        assert not table.layout.partial.any()
-        for name, record in metrics(alone, step).items():
-            assert merged[name][NORM] == pytest.approx(record.outputs[0].norm, rel=1e-3), name
-            if record.op == "grad":
-                assert merged[name][UNCLIPPED] == pytest.approx(record.returned["norm_before_clipping"], rel=1e-3)
-    shapes = [metrics(run, 0, rank)["2.weight:exp_avg"].outputs[0].shape for rank in run.ranks]
-    assert shapes == ([(5, 12), (4, 12)] if strategy == "fsdp" else [(9, 12)] * 2)
+@functools.cache
+def reference():
+    """One process on both ranks' data, by step, parameter and quantity."""
+    optimizer, expected = adam(model := job.build()), {}
+    for step in range(job.STEPS):
+        optimizer.zero_grad()
+        torch.stack([model(batch) for rank in range(2) for batch in job.tokens(step, rank)]).mean().backward()
+        used = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        expected |= {(step, name, "unclipped"): grad.clone() for name, grad in used.items()}
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), job.CLIP) > job.CLIP
+        optimizer.step()
+        expected |= {(step, *key): tensor for key, tensor in job.whole_tensors(model, optimizer).items()}
+    return expected
 
 
-@STRATEGIES
+@pytest.mark.parametrize("strategy", [each for each in job.STRATEGIES if "bf16" not in each])
+def test_merged_figures_are_those_of_a_single_process(folder, strategy):
+    found = {key: copies for key, copies in merged(folder / f"{strategy}-all").items() if key[2] in STATE}
+    assert set(found) == {key for key in reference() if key[2] in STATE}
+    for (step, name, quantity), copies in found.items():
+        assert_whole(copies, reference()[step, name, quantity], (step, name, quantity), rel=1e-3)
+        for _, figures, _ in copies if quantity == "grad" else ():
+            assert figures[UNCLIPPED] == pytest.approx(float(reference()[step, name, "unclipped"].norm()), rel=1e-3)
+
+
+@each_strategy
+def test_merged_figures_are_those_of_the_tensors_that_torch_gathers(folder, strategy):
+    path, whole = folder / f"{strategy}-all", facts(folder)[0][strategy]["off"]["whole"]
+    found = {key[1:]: copies for key, copies in merged(path).items() if key[0] == job.STEPS - 1 and key[2] in STATE}
+    assert set(found) == set(whole) - {"rng"}
+    for key, copies in found.items():
+        assert_whole(copies, whole[key], key, rel=1e-5)
+        assert {row.dtype for row, *_ in copies} == {"float32"}
+    assert ("up.weight" in split_parameters(path)) == strategy.startswith("fsdp")
+    run = npu_probe.load(path)
+    assert (run.ranks, run.complete, run.warnings, run.alerts) == ([0, 1], True, [], [])
+
+
+@each_strategy
+def test_the_monitor_changes_no_bit_starts_no_collective_and_leaves_nothing(folder, strategy):
+    for runs in (rank[strategy] for rank in facts(folder)):
+        for run in runs.values():  # one of them monitors a single rank
+            torch.testing.assert_close(run["whole"], runs["off"]["whole"], rtol=0, atol=0)
+            assert run["collectives"] == runs["off"]["collectives"] > 0
+            assert run["restored"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp-eager"])
 @pytest.mark.parametrize("rank", [0, 1])
-def test_local_gradient_is_that_of_the_ranks_own_data(dumps, strategy, rank):
-    loss_of(model := mlp(), 0, slice(8 * rank, 8 * rank + 8)).backward()
-    found = metrics(npu_probe.load(dumps / f"{strategy}-all"), 0, rank)
-    for name, parameter in model.named_parameters():
-        assert found[f"{name}:local_grad"].outputs[0].norm == pytest.approx(float(parameter.grad.norm()), rel=1e-5)
+def test_a_local_gradient_is_what_the_rank_gave_to_the_last_reduction(folder, strategy, rank):
+    model, found = job.build(), merged(folder / f"{strategy}-all")
+    for batch in job.tokens(0, rank)[-1 if strategy.endswith("eager") else 0 :]:
+        (model(batch) / MICRO_BATCHES).backward()
+    expected = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    assert {name for _, name, quantity in found if quantity == "local_grad"} == set(expected)
+    for name, grad in expected.items():
+        assert_whole([found[0, name, "local_grad"][rank]], grad, name)
 
 
-@STRATEGIES
+@ddp_and_fsdp
 @pytest.mark.parametrize("kind", ["spike", "nonfinite"])
-def test_planted_fault(dumps, strategy, kind):
-    alerts = npu_probe.load(dumps / f"{strategy}-{kind}").alerts
-    assert {(alert.kind, alert.parameter, alert.step) for alert in alerts} == {(kind, "2.weight", FAULTY_STEP)}
+def test_planted_fault(folder, strategy, kind):
+    alerts = npu_probe.load(folder / f"{strategy}-{kind}").alerts
+    assert {(alert.kind, alert.parameter, alert.step) for alert in alerts} == {(kind, job.VICTIM, job.FAULTY_STEP)}
 
 
-@STRATEGIES
-def test_local_gradients_tell_which_rank_made_a_nan(dumps, strategy):
-    alerts = npu_probe.load(dumps / f"{strategy}-local").alerts
+@ddp_and_fsdp
+def test_local_gradients_tell_which_rank_made_a_nan(folder, strategy):
+    alerts = npu_probe.load(folder / f"{strategy}-local").alerts
     assert {alert.rank: alert.inherited for alert in alerts} == {0: True, 1: False}
