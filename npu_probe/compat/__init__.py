@@ -19,8 +19,8 @@ _REPLACEMENTS = {
     "PrecisionChecker": "Record with `torch.compile(model, backend='npu_probe')`, and compare with an eager dump.",
     "SingleComparator": "Use `npu_probe.compare`.",
     "SingleSave": "Use `npu_probe.save` inside `npu_probe.capture(level='debug')`.",
-    "TrainerMon": "Use `npu_probe.capture(level='L0', steps=...)`, which records parameters and gradients.",
-    "TrainerMonitorV2": "Use `npu_probe.capture(level='L0', steps=...)`, which records parameters and gradients.",
+    "TrainerMon": "Use `npu_probe.monitor(model, optimizer, folder)`.",
+    "TrainerMonitorV2": "Use `npu_probe.monitor(model, optimizer, folder)`.",
     "acl_save": "Use `npu_probe.save`.",
     "random_save": "Record at level L1: operators that draw random numbers have the flag 'random' and a source line.",
 }
