@@ -18,7 +18,8 @@ from npu_probe.settings_file import read_mapping
 PHASES = ("forward", "backward", "optimizer")
 DEFAULT_QUANTITIES = ("grad", "param", "exp_avg", "exp_avg_sq")
 ACTIVATIONS = ("activation", "activation_grad")
-QUANTITIES = (*DEFAULT_QUANTITIES, "local_grad", "update", "ratio", "sign_agreement", *ACTIVATIONS)
+# In the order in which a step makes them, so a cause stands before its effects.
+QUANTITIES = (*ACTIVATIONS, "local_grad", "grad", "exp_avg", "exp_avg_sq", "sign_agreement", "ratio", "update", "param")
 ALERTS = ("nonfinite", "spike", "vanished")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 

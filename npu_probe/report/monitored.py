@@ -16,8 +16,9 @@ from npu_probe.report import trends as folding
 from npu_probe.report.banner import Verdict, alert_finding, remarks
 from npu_probe.report.parts import write_index, write_packed
 from npu_probe.report.trends import NEVER, WHOLE, Buckets, Series, Trends
+from npu_probe.storage.format import HISTOGRAM_BINS, HISTOGRAM_LIMIT
 from npu_probe.storage.merging import Tables
-from npu_probe.storage.metrics import BINS, HISTOGRAM_END, Metric
+from npu_probe.storage.metrics import Metric
 from npu_probe.storage.reader import Run
 
 MOST_ALERTS = 500
@@ -75,7 +76,7 @@ class _Page:
             "figures": folding.FIGURE_NAMES,
             "events": folding.EVENTS,
             "buckets": vars(self.buckets),
-            "histogram": {"bins": BINS, "end": HISTOGRAM_END},
+            "histogram": {"bins": HISTOGRAM_BINS, "end": HISTOGRAM_LIMIT},
             "quantities": [(quantity, list(map(self._label, rows))) for quantity, rows in groups.items()],
             "marks": located,
         }

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_probe.storage.format import HISTOGRAM_BINS
 from npu_probe.storage.merging import Indices, Layout, Table
-from npu_probe.storage.metrics import BINS, FIGURES, INFS, MAX, MEAN, MIN, NANS, NORM, UNCLIPPED, Floats, Metric
+from npu_probe.storage.metrics import FIGURES, INFS, MAX, MEAN, MIN, NANS, NORM, UNCLIPPED, Floats, Metric
 
 Series = tuple[Metric, int | None]  # with the rank, if each has data of its own
 NEVER: Series = Metric("", ""), None  # absent from every step, and so the past of a series that starts late
@@ -78,7 +79,7 @@ class Trends:
     def histograms(self, rows: Sequence[Series]) -> NDArray[np.uint32]:
         """[row, window, bin]: 255 times the root of the bin's share, rounded up so that one element still shows."""
         found = [self._histograms.get(self.series.get(row, 0)) for row in rows]
-        empty = np.zeros((self._buckets.histogram_count, BINS))
+        empty = np.zeros((self._buckets.histogram_count, HISTOGRAM_BINS))
         counts = np.array([empty if each is None else each for each in found] if any(map(np.any, found)) else [[]])
         shares: Floats = counts / np.maximum(counts.sum(-1, keepdims=True), 1)
         return np.ceil(255 * np.sqrt(shares)).astype(np.uint32)
@@ -120,7 +121,7 @@ class Trends:
         for place, at in zip(self._places.tolist(), table.once.tolist(), strict=True) if table.histograms else ():
             if at in table.histograms:
                 if place not in self._histograms:
-                    self._histograms[place] = np.zeros((self._buckets.histogram_count, BINS), np.float32)
+                    self._histograms[place] = np.zeros((self._buckets.histogram_count, HISTOGRAM_BINS), np.float32)
                 self._histograms[place][position // self._buckets.histogram_width] += table.histograms[at]
 
 

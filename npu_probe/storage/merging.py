@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_probe.config import QUANTITIES
 from npu_probe.storage.metrics import (
     INFS,
     MAX,
@@ -17,7 +18,6 @@ from npu_probe.storage.metrics import (
     MIN,
     NANS,
     NORM,
-    QUANTITIES,
     UNCLIPPED,
     Floats,
     Metric,

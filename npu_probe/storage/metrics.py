@@ -11,23 +11,18 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_probe.config import QUANTITIES
 from npu_probe.errors import DumpError
-from npu_probe.storage.format import SKIPPED_STEP, Line, Shard, StepEnd, StepStart, decode_argument
+from npu_probe.storage.format import HISTOGRAM_BINS, SKIPPED_STEP, Line, Shard, StepEnd, StepStart, decode_argument
 from npu_probe.storage.lines import LineDecoder
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.reader import Run
 
 Floats = NDArray[np.float64]
 
-# In the order in which a step makes them, so a cause stands before its effects.
-QUANTITIES = (
-    *("activation", "activation_grad", "local_grad", "grad"),
-    *("exp_avg", "exp_avg_sq", "sign_agreement", "ratio", "update", "param"),
-)
 OF_PASSES = QUANTITIES[:4]  # made by forward and backward, not by the optimizer
 FIGURES = ("norm", "min", "max", "mean", "nan_count", "inf_count", "norm_before_clipping")
 NORM, MIN, MAX, MEAN, NANS, INFS, UNCLIPPED = range(len(FIGURES))
-BINS, HISTOGRAM_END = 64, 2.0
 _BUCKETS = 64
 _NO_SKETCH = np.full(_BUCKETS, np.nan, "<f4").tobytes()
 
@@ -173,7 +168,7 @@ class Sheets:
             if returned.norm_before_clipping is not None:
                 norm = decode_argument(returned.norm_before_clipping)
                 figures[row, UNCLIPPED] = math.inf if math.isnan(norm) else norm  # NaN would read as absent
-            if returned.histogram is not None and len(returned.histogram) == BINS:
+            if returned.histogram is not None and len(returned.histogram) == HISTOGRAM_BINS:
                 histograms[row] = returned.histogram
             loss_scale = loss_scale if returned.loss_scale is None else returned.loss_scale
         skipped = any(SKIPPED_STEP in call.flags for call in calls if call.flags)

@@ -59,7 +59,9 @@ CASES = {
 COMPILED = {
     "fused-adam": Case("FP16_Optimizer", BF16, optimizer="FusedAdam"),
     "zero2-cpu-adam": Case(ZERO, zero(2, **OFFLOAD) | BF16, optimizer="DeepSpeedCPUAdam"),
-    "zero3-cpu-adam": Case(ZERO_3, zero(3, **SUB_GROUPS, **OFFLOAD) | FP16, optimizer="DeepSpeedCPUAdam", overflows=True),
+    "zero3-cpu-adam": Case(
+        ZERO_3, zero(3, **SUB_GROUPS, **OFFLOAD) | FP16, optimizer="DeepSpeedCPUAdam", overflows=True
+    ),
 }
 ALERTED = ("fp32", "zero2", "zero3")
 UNKNOWN = ("fp16", "zero3")

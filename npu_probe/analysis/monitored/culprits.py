@@ -7,8 +7,9 @@ import numpy as np
 from npu_probe.analysis.monitored.pairs import Mask, Pairs
 from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
+from npu_probe.config import QUANTITIES
 from npu_probe.storage.merging import Table
-from npu_probe.storage.metrics import INFS, NANS, OF_PASSES, QUANTITIES, Floats, Metric
+from npu_probe.storage.metrics import INFS, NANS, OF_PASSES, Floats, Metric
 
 _LEADING = 0.25  # of the largest error: a metric that is off by less is not the origin
 _OUTLIER = 10

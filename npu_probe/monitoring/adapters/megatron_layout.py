@@ -80,12 +80,12 @@ def _walk(module: nn.Module, path: str, is_divided: bool, experts: tuple[int, in
 
 
 class Slice(NamedTuple):
-    """A parameter as one of `count` tensor-parallel slices."""
+    """A parameter as one of `parts` tensor-parallel slices."""
 
     shape: tuple[int, ...]
     dim: int = 0
-    index: int = 0
-    count: int = 1
+    position: int = 0
+    parts: int = 1
     blocks: int = 1  # a gated layer's weight is two matrices, each of them cut
 
     @classmethod
@@ -110,13 +110,13 @@ class Slice(NamedTuple):
         shape, dim, total = self.shape, self.dim, math.prod(self.shape)
         if self.blocks > 1:
             shape, dim = (*shape[:dim], self.blocks, shape[dim] // self.blocks, *shape[dim + 1 :]), dim + 1
-        whole = tuple(length * self.count if axis == dim else length for axis, length in enumerate(shape))
+        whole = tuple(length * self.parts if axis == dim else length for axis, length in enumerate(shape))
         if size != total:
             # Only slices of the first dimension follow each other in the whole tensor.
-            whole = whole if dim == 0 else (self.count, *self.shape)
-            return (size,), Shard("flat", whole, (self.index * total + start,))
-        offsets = tuple(length * self.index if axis == dim else 0 for axis, length in enumerate(shape))
-        return shape, Shard("box", whole, offsets) if self.count > 1 else None
+            whole = whole if dim == 0 else (self.parts, *self.shape)
+            return (size,), Shard("flat", whole, (self.position * total + start,))
+        offsets = tuple(length * self.position if axis == dim else 0 for axis, length in enumerate(shape))
+        return shape, Shard("box", whole, offsets) if self.parts > 1 else None
 
 
 class Slices(dict[nn.Parameter, Slice]):
