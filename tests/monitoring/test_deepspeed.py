@@ -94,7 +94,7 @@ def test_merged_shards_match_the_tensors_that_deepspeed_gathers(folder, case):
     whole = facts(folder)[0][case]["on"]["whole"]
     assert len(whole) == 3 * len(TRAINED)
     for key, tensor in whole.items():
-        assert_whole(merged(folder / case)[job.STEPS - 1, *key], tensor, key, rel=1e-5)
+        assert_whole(merged(folder / case)[(job.STEPS - 1, *key)], tensor, key, rel=1e-5)
 
 
 def test_the_stages_of_a_pipeline_make_up_the_model(folder):

@@ -85,7 +85,7 @@ def test_tied_sparse_complex_and_bf16_parameters(tmp_path):
     model.phase, model.low = nn.Parameter(torch.randn(4, dtype=torch.cfloat)), nn.Parameter(torch.ones(4).bfloat16())
     dense = [parameter for parameter in model.parameters() if parameter is not model.table.weight]
     optimizers = [torch.optim.SparseAdam([model.table.weight]), torch.optim.Adam(dense)]
-    with npu_probe.monitor(model, optimizers, tmp_path, quantities=QUANTITIES[:-2]):
+    with npu_probe.monitor(model, optimizers, tmp_path, quantities=QUANTITIES[2:]):
         for _ in range(2):
             model.zero_grad()
             (model.b(model.a(model.table(torch.tensor([1, 1, 5])))) * model.phase * model.low).abs().sum().backward()

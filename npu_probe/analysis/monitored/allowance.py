@@ -12,6 +12,7 @@ MARGIN = 4.0
 _AFTER_A_FLIP = 0.1  # once the weights differ at all, one ReLU or top-k that flips can move a gradient this far
 _ZERO_IN_THEORY = 32  # roundings of a typical element: all that the gradient of a key's bias consists of
 _FADING = 0.9  # for each recorded step
+_WANDERING = 2  # steps
 _FEW = 16  # elements, which may all be near zero by chance
 _BUCKETS = 64
 
@@ -48,18 +49,32 @@ class Allowance:
         new = np.linalg.norm(pairs.difference - self._offsets[pairs.pairing.slots], axis=1)
         return np.where(pairs.pairing.of("param") & np.isfinite(distances + new) & (distances > 0), new, distances)
 
-    def allowed(self, pairs: Pairs, unit: float) -> Floats:
-        """Absolute, like the distances."""
+    def allowed(self, pairs: Pairs, unit: float, added: Floats) -> Floats:
+        """Absolute, like the distances.
+
+        Part of a bias may have a gradient of rounding alone, which Adam turns into whole steps in any direction.
+        So vectors may be off by that much, unless most of them are.
+        """
+        tight, loose = (self._allowed(pairs, unit, pairs.pairing.is_vector & excuse) for excuse in (False, True))
+        for quantity in ("param", "update"):
+            vectors = pairs.pairing.of(quantity) & pairs.pairing.is_vector
+            if (added > tight)[vectors].sum() > max(1, vectors.sum() / 2):
+                loose[vectors] = tight[vectors]
+        return loose
+
+    def _allowed(self, pairs: Pairs, unit: float, may_wander: Mask) -> Floats:
         pairing, scales = pairs.pairing, self._scales(pairs)
         least = max(MARGIN * math.sqrt(unit), MARGIN * self.level, _AFTER_A_FLIP * self._weights_differ)
         of_passes = np.maximum(least, MARGIN * self._recent[pairing.slots]) * scales
-        of_passes += _ZERO_IN_THEORY * unit * _typical(pairs) * pairing.of("grad", "local_grad")
+        of_passes += _ZERO_IN_THEORY * unit * _typical(pairs, pairs.norms, "grad", "local_grad")
         worst = self._worst_gradients(pairs)[pairing.gradient_slots]
         worst = np.where(np.isnan(worst), least, worst)
         rounding = 2 * (pairing.units + SKETCH_FLOOR)
         # Adam makes a full step out of a gradient's sign, so an error e turns into about its root, or one whole flip.
         share = MARGIN * np.sqrt(worst) + np.where(worst * pairing.sizes > 1e-3, 3 / np.sqrt(pairing.sizes + 1), 0)
+        share = np.maximum(share, _WANDERING * may_wander)
         moved = self.update_sizes(pairs)
+        moved = np.maximum(moved, _typical(pairs, np.nan_to_num(moved), "param") * may_wander)
         steps = 1 if self._step is None else pairs.target.step - self._step
         of_weights = np.where(
             np.isnan(moved),
@@ -67,7 +82,8 @@ class Allowance:
             rounding * math.sqrt(steps) * pairs.norms + (share + MARGIN * rounding) * moved,
         )
         # Between two recorded steps, gradients may have differed by more than any that we saw.
-        of_moments = (2 * MARGIN * worst + MARGIN * rounding + least * (steps > 1 or self.is_first)) * scales
+        squared = np.where(pairing.of("exp_avg_sq"), worst * (1 + worst), worst)
+        of_moments = (2 * MARGIN * squared + MARGIN * rounding + least * (steps > 1 or self.is_first)) * scales
         allowed: Floats = np.select(
             [pairing.of(*OF_PASSES), pairing.of("param"), pairing.of("exp_avg", "exp_avg_sq")],
             [of_passes, of_weights, of_moments],
@@ -91,7 +107,7 @@ class Allowance:
 
     def _scales(self, pairs: Pairs) -> Floats:
         """A norm that is small just now does not make its error large."""
-        by_chance = _typical(pairs) * (pairs.pairing.sizes < _FEW)
+        by_chance = _typical(pairs, pairs.norms, "grad", "local_grad", "exp_avg") * (pairs.pairing.sizes < _FEW)
         scales: Floats = np.maximum.reduce([pairs.norms, self._peaks[pairs.pairing.slots] / 2, by_chance])
         return scales
 
@@ -103,11 +119,11 @@ class Allowance:
         return worst
 
 
-def _typical(pairs: Pairs) -> Floats:
+def _typical(pairs: Pairs, norms: Floats, *quantities: str) -> Floats:
     """The norm that each tensor would have if its elements were of the usual size for its quantity."""
     roots = np.sqrt(np.maximum(pairs.pairing.sizes, 1))
     typical = np.zeros(len(roots))
-    for quantity in ("grad", "local_grad", "exp_avg"):
+    for quantity in quantities:
         if (mask := pairs.pairing.of(quantity)).any():
-            typical[mask] = np.median(pairs.norms[mask] / roots[mask]) * roots[mask]
+            typical[mask] = np.median(norms[mask] / roots[mask]) * roots[mask]
     return typical

@@ -76,14 +76,16 @@ class _Judge:
             return
         allowance, pairing = self._allowance, pairs.pairing
         noise = self._noise_errors(pairs)
-        allowed = np.maximum(allowance.allowed(pairs, _unit(pairs)), MARGIN * noise * pairs.norms)
         added = allowance.added(pairs, pairs.distances)
+        allowed = np.maximum(allowance.allowed(pairs, _unit(pairs), added), MARGIN * noise * pairs.norms)
         judged = pairs.measured & (pairing.same_form if self._exact else True) | pairing.other_shape
         if self._exact:
             over = over_unclipped = judged & ~pairs.identical
         else:
-            # Signs flip at any error, and a scaler's overflow is taken back. What they come from is judged.
-            strict = judged & ~pairs.excused & ~pairing.of("sign_agreement")
+            # Signs and ratios flip at any error, so what they come from is judged. A scaler's overflow is taken back.
+            erratic = pairing.of("sign_agreement", "ratio")
+            judged = judged & (~erratic | pairs.identical | pairing.of("exp_avg").any())
+            strict = judged & ~pairs.excused & ~erratic
             over_unclipped = strict & (pairs.unclipped_distances > allowed)
             over = strict & (added > allowed) | over_unclipped & pairing.of("grad")
         culprit = None

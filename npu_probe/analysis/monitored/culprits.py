@@ -13,6 +13,7 @@ from npu_probe.storage.metrics import INFS, NANS, OF_PASSES, Floats, Metric
 
 _LEADING = 0.25  # of the largest error: a metric that is off by less is not the origin
 _OUTLIER = 10
+_MOST_GAIN = 30  # from a weight's relative error to that of the gradients
 
 
 def culprit_of(metric: Metric, step: int, rank: int, cause: str, detail: str, error: float = math.inf) -> Culprit:
@@ -42,7 +43,8 @@ def origin(pairs: Pairs, over: Mask, over_unclipped: Mask, added: Floats, update
     """Weights that no update explains come first, and then the quantities in the order of a step."""
     pairing, errors = pairs.pairing, pairs.relative(added)
     wrong = _wrong_weights(pairs, added, update_sizes) | pairing.of("param") & pairing.other_shape
-    wrong &= over | over[pairing.of(*OF_PASSES)].any()
+    effects = pairs.relative(pairs.unclipped_distances)[over_unclipped & pairing.of(*OF_PASSES)]
+    wrong &= over | (errors > min(1, np.median(effects)) / _MOST_GAIN if effects.size else False)
     if wrong.any():
         at = int(np.where(wrong, errors, -1).argmax())
         return _describe(pairs, at, errors, "weight", "by more than an update explains, so it differed beforehand")

@@ -27,6 +27,7 @@ class Pairing:
         self.places = tuple(np.array([side[key][0] for key in shared], np.intp) for side in (mine, theirs))
         rows = [(mine[key][1], theirs[key][1]) for key in shared]
         self.sizes = np.array([a.size for a, _ in rows], float)
+        self.is_vector = np.array([len(a.shape) < 2 for a, _ in rows], bool)
         self.other_shape = np.array([a.size != b.size for a, b in rows], bool)
         self.same_form = np.array([(a.cuts, a.dtype) == (b.cuts, b.dtype) for a, b in rows], bool)
         self.units = np.array([max(UNITS.get(row.dtype, 0.0) for row in both) for both in rows])
