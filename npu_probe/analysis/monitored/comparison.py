@@ -85,7 +85,7 @@ class _Judge:
             # Signs and ratios flip at any error, so what they come from is judged. A scaler's overflow is taken back.
             erratic = pairing.of("sign_agreement", "ratio")
             judged = judged & (~erratic | pairs.identical | pairing.of("exp_avg").any())
-            strict = judged & ~pairs.excused & ~erratic
+            strict = judged & ~pairs.excused & ~erratic & (pairs.nonfinite | (not self._is_blunt))
             over_unclipped = strict & (pairs.unclipped_distances > allowed)
             over = strict & (added > allowed) | over_unclipped & pairing.of("grad")
         culprit = None
@@ -156,6 +156,6 @@ def _prevailing_dtype(table: Table) -> str:
 
 def _drifted(step: int, level: float) -> str:
     return (
-        f"By step {step} the runs have drifted {level:.0%} apart, with no jump to blame. From there on, only gross "
-        "faults show. Give a second healthy run as --noise, or compare the steps before."
+        f"By step {step} the runs have drifted {level:.0%} apart, with no jump to blame. From there on, only a NaN "
+        "or a missing gradient shows. Give a second healthy run as --noise, or compare the steps before."
     )
