@@ -141,7 +141,7 @@ def run(case, path=None, steps=STEPS, factors=None, known=True, **options):
         "bits": (losses, bits(engine), torch.get_rng_state().tolist()),
         "collectives": collectives() - count,
         "installed": (before, installed(engine)),
-        "whole": whole_tensors(engine) if "zero_optimization" in case.config and path and known else {},
+        "whole": whole_tensors(engine) if "zero_optimization" in case.config and known and steps > 1 and path else {},
     }
 
 

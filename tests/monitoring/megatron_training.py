@@ -43,7 +43,7 @@ def bare_chunks(setup):
     config = TransformerConfig(
         num_layers=setup.layers,
         hidden_size=16,
-        ffn_hidden_size=24,
+        ffn_hidden_size=40,
         num_attention_heads=2,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,

@@ -19,7 +19,7 @@ from npu_probe.recording.torch_internals import FSDP_REDUCTION
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, Model, adam
 from tests.monitoring.ranks import collectives
 
-STEPS, CLIP, FAULTY_STEP, VICTIM = 10, 0.3, 7, "down.weight"
+STEPS, CLIP, FAULTY_STEP, VICTIM = 10, 0.1, 7, "down.weight"
 # "eager" reduces after each micro-batch, and the others after the last one.
 STRATEGIES = ("ddp", "ddp-eager", "fsdp", "fsdp-eager", "fsdp-bf16")
 
@@ -44,6 +44,8 @@ def whole_tensors(model, optimizer):
 
 
 def distribute(module, strategy):
+    if strategy == "unsynchronised":
+        return module
     if strategy.startswith("ddp"):
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if strategy == "fsdp-bf16" else MixedPrecisionPolicy()
@@ -55,7 +57,8 @@ def distribute(module, strategy):
 def reducing(model, wanted):
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return contextlib.nullcontext() if wanted else model.no_sync()
-    model.set_requires_gradient_sync(wanted)
+    if hasattr(model, "set_requires_gradient_sync"):
+        model.set_requires_gradient_sync(wanted)
     return contextlib.nullcontext()
 
 
@@ -106,6 +109,7 @@ if __name__ == "__main__":
         for name, factor in {"spike": 1e3, "nonfinite": torch.nan}.items():
             train(strategy, name, factor)
         train(strategy, "local", torch.nan, quantities="grad,local_grad")
+    train("unsynchronised", "all")
     torch.save(facts, folder / f"facts{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

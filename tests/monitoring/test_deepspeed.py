@@ -14,7 +14,7 @@ from tests.monitoring.deepspeed_training import MICRO_BATCHES, Model, adam
 from tests.monitoring.ranks import assert_whole, facts, launch, merged, require, split_parameters
 from tests.support import run_script
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]  # one launch serves all
 CASES = job.CASES | (job.COMPILED if os.environ.get("NPU_PROBE_TEST_DEEPSPEED_KERNELS") else {})
 TRAINED = [name for name, parameter in Model().named_parameters() if parameter.requires_grad]
 UNUSED = {"unused.weight", "unused.bias"}

@@ -10,7 +10,7 @@ from npu_probe.storage.metrics import INFS, NANS, UNCLIPPED
 from tests.monitoring.megatron_cases import CASES, FAULTY_STEP, FROZEN, OVERFLOW_STEP, VICTIM
 from tests.monitoring.ranks import assert_whole, facts, launch, merged, require, split_parameters
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("megatron")]  # one launch serves all
 STATE = ("grad", "exp_avg", "exp_avg_sq", "update", "param")
 FULL_PRECISION = [name for name, setup in CASES.items() if setup.dtype == torch.float32 and setup.steps <= FAULTY_STEP]
 

@@ -1,6 +1,7 @@
 """DDP and FSDP2 on two ranks. The model has tied, frozen and unused parameters, and a step has two micro-batches."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from npu_probe.storage.metrics import UNCLIPPED
 from tests.monitoring import sharded_job as job
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, adam
 from tests.monitoring.ranks import assert_whole, facts, launch, merged, split_parameters
+from tests.test_cli import invoke
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded")]  # one launch serves all
 STATE = ("grad", "param", "exp_avg", "exp_avg_sq")
 each_strategy = pytest.mark.parametrize("strategy", job.STRATEGIES)
 ddp_and_fsdp = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -94,3 +96,19 @@ def test_planted_fault(folder, strategy, kind):
 def test_local_gradients_tell_which_rank_made_a_nan(folder, strategy):
     alerts = npu_probe.load(folder / f"{strategy}-local").alerts
     assert {alert.rank: alert.inherited for alert in alerts} == {0: True, 1: False}
+
+
+def test_runs_that_are_sharded_differently_compare(folder):
+    assert npu_probe.compare(folder / "fsdp-all", folder / "ddp-all").verdict == "rounding"
+    (culprit,) = npu_probe.compare(folder / "fsdp-spike", folder / "ddp-all").culprits
+    assert (culprit.name, culprit.step) == (f"{job.VICTIM}:grad", job.FAULTY_STEP)
+
+
+def test_ranks_checks_replicas_and_passes_no_shards(folder):
+    codes = [invoke("ranks", folder / f"{name}-all").exit_code for name in ("ddp", "fsdp")]
+    assert codes == [0, 2]
+    done = invoke("ranks", folder / "unsynchronised-all", "--json")
+    assert (
+        done.exit_code,
+        {each["cause"] for each in json.loads(done.output)["culprits"]} <= {"gradient", "scale"},
+    ) == (1, True)

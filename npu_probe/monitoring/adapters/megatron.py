@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from npu_probe.errors import warn
+from npu_probe.errors import ConfigError, warn
 from npu_probe.monitoring.adapters import megatron_state as state
 from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, Scale
 from npu_probe.monitoring.adapters.hooks import wrap
@@ -28,7 +28,14 @@ class MegatronAdapter(Adapter):
 
     @classmethod
     def claim(cls, models: Sequence[nn.Module], optimizer: Any) -> "MegatronAdapter | None":
-        return cls(models, optimizer) if descends_from(type(optimizer), _OPTIMIZER) else None
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        if not any(descends_from(type(each), _OPTIMIZER) for each in given):
+            return None
+        if len(given) > 1:
+            raise ConfigError(
+                "A monitor follows one Megatron optimizer. Give a ChainedOptimizer, or use a monitor each."
+            )
+        return cls(models, given[0])
 
     @classmethod
     def outermost(cls, alive: Sequence[object]) -> object | None:
