@@ -56,6 +56,8 @@ class Observer:
     def before_reduction(self, gradients: Callable[[], Iterable[Part]]) -> None:
         def read(readings: StepReadings) -> None:
             for entry, part in self._selected(gradients):
+                if self._alerts and entry.name in readings.local:  # a NaN may have been in that micro-batch alone
+                    readings.unrecorded.append(readings.local[entry.name])
                 readings.local[entry.name] = _measure(entry, "local_grad", part.tensor, part.shard)
 
         if self.wants("local_grad"):

@@ -93,7 +93,7 @@ class StepReadings:
     recorded: list[Reading] = field(default_factory=list)
     local: dict[str, Reading] = field(default_factory=dict)
     unclipped: dict[str, Reading] = field(default_factory=dict)
-    # For alerts alone: gradients that are not to be recorded, and parameters as they were before the update.
+    # For alerts alone: gradients that are not recorded, and parameters as they were before the update.
     unrecorded: list[Reading] = field(default_factory=list)
     skipped: bool = False
     loss_scale: float = 1.0

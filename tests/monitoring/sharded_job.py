@@ -76,7 +76,7 @@ def train(strategy, name=None, factor=1.0, **options):
     optimizer = adam(module)
 
     def tamper(layer, *_):
-        if (step, rank) == (FAULTY_STEP, 1) and index == 0:
+        if (step, rank, index) == (FAULTY_STEP, 1, 0) and factor != 1:
             layer.weight.register_hook(lambda grad: grad * factor if step == FAULTY_STEP else grad)
 
     module.down.register_forward_pre_hook(tamper)

@@ -89,7 +89,8 @@ def test_merged_shards_match_one_process(folder, case):
     assert not run.warnings
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if stage(case)])
+# With round-robin gradients, what DeepSpeed gathers differs from the run in one process too.
+@pytest.mark.parametrize("case", [case for case in CASES if stage(case) and case != "zero2-round-robin"])
 def test_merged_shards_match_the_tensors_that_deepspeed_gathers(folder, case):
     whole = facts(folder)[0][case]["on"]["whole"]
     assert len(whole) == 3 * len(TRAINED)
@@ -129,8 +130,8 @@ def test_an_engine_that_cannot_be_found_is_asked_for(folder):
 def test_the_norm_before_clipping_is_kept(folder, case):
     for (step, name, quantity), copies in merged(folder / case).items():
         for _, figures, _ in copies if quantity == "grad" else ():
-            expected = float(reference(folder, case)[step, name, "unclipped"].norm())
-            assert figures[UNCLIPPED] == pytest.approx(expected, rel=1e-4, nan_ok=True), (step, name)
+            expected = float(reference(folder, case)[step, name, "unclipped"].norm().nan_to_num(torch.inf))
+            assert figures[UNCLIPPED] == pytest.approx(expected, rel=1e-4), (step, name)
 
 
 @each_case
@@ -151,7 +152,7 @@ def test_skipped_steps_and_loss_scales_are_recorded(folder, case):
     for record in npu_probe.load(folder / case).records():
         assert ("skipped" in record.flags) == (CASES[case].overflows and record.step == job.OVERFLOW_STEP)
         assert record.op != "grad" or record.returned.get("loss_scale", 1) == scales[record.step]
-    if scales[0] > 1:
+    if scales[0] > 1 and CASES[case].overflows:
         assert scales[job.OVERFLOW_STEP + 1] == scales[0] / 2
         assert not npu_probe.load(folder / case).alerts  # an overflow is the scaler's daily work
 
@@ -173,7 +174,6 @@ def test_alerts_see_through_clipping(folder, case):
     assert named == {("spike", job.SPIKED, job.SPIKE_STEP), ("nonfinite", job.POISONED, job.NAN_STEP)}
 
 
-@pytest.mark.xfail(strict=True, reason="alerts see only the last micro-batch's local gradient")
 def test_local_gradients_tell_which_rank_made_a_nan_in_an_early_micro_batch(folder):
     alerts = npu_probe.load(folder / "zero2-local").alerts
     assert {alert.rank: alert.inherited for alert in alerts} == {0: True, 1: False}

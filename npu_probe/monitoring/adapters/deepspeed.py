@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from npu_probe.errors import ConfigError
 from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, Scale
 from npu_probe.monitoring.adapters.deepspeed_layout import LAYOUTS, Layout, Master, without_masters
 from npu_probe.monitoring.adapters.hooks import report_accumulated, walk, wrap
@@ -21,7 +22,8 @@ def _engines(objects: Callable[[], Iterable[object]]) -> list[Any]:
     """Those that train. `isinstance` would run other objects' `__class__` properties."""
     kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     found: list[Any] = [] if kind is None else [each for each in objects() if issubclass(type(each), kind)]
-    return [engine for engine in found if vars(engine).get("basic_optimizer") is not None]
+    alive = (engine for engine in found if not vars(engine).get("_destroyed"))
+    return [engine for engine in alive if vars(engine).get("basic_optimizer") is not None]
 
 
 def _owns(engine: Any, given: Any) -> bool:
@@ -47,6 +49,8 @@ class DeepSpeedAdapter(Adapter):
 
         # Neither the module nor the optimizer points back at the engine.
         engines = owners(_engines(lambda: [*given, *models])) or owners(_engines(gc.get_objects))
+        if not engines and any(type(each).__module__.startswith("deepspeed.runtime.") for each in given):
+            raise ConfigError("The DeepSpeed engine of this optimizer was not found. Give the engine as `model`.")
         return cls(models, engines) if engines else None
 
     @classmethod
@@ -68,7 +72,7 @@ class DeepSpeedAdapter(Adapter):
                 f"A monitor follows one DeepSpeed engine, here that of {class_name(innermost(engine.module))}. "
                 f"For {', '.join(self._others)}, call `monitor` with that engine and another folder."
             )
-        if engine.mp_world_size > 1 or engine.has_moe_layers:
+        if engine.mp_world_size > getattr(engine, "num_stages", 1) or engine.has_moe_layers:
             listener.warn(
                 "DeepSpeed gives one name to different experts or tensor-parallel slices. Each rank records its own, "
                 "but figures that are merged across ranks take them for replicas."
