@@ -26,8 +26,8 @@ from npu_probe.report.verdict import coverage_text, headline
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
-_CALLS = ("calls.html", "shared.js", "plot.js", "tree.js", "call.js", "main.js")
-_TRENDS = ("trends.html", "shared.js", "series.js", "charts.js", "trends.js")
+_CALLS: tuple[str, ...] = ("calls.html", "shared.js", "plot.js", "tree.js", "call.js", "main.js")
+_TRENDS: tuple[str, ...] = ("trends.html", "shared.js", "series.js", "charts.js", "trends.js")
 _TONES = {"diverged": "bad", "nonfinite": "bad", "alert": "bad", "inconclusive": "unsure"}
 
 

@@ -80,9 +80,11 @@ class Trends:
         """[row, window, bin]: 255 times the root of the bin's share, rounded up so that one element still shows."""
         found = [self._histograms.get(self.series.get(row, 0)) for row in rows]
         empty = np.zeros((self._buckets.histogram_count, HISTOGRAM_BINS))
-        counts = np.array([empty if each is None else each for each in found] if any(map(np.any, found)) else [[]])
+        if all(each is None for each in found):
+            return np.zeros(0, np.uint32)
+        counts = np.array([empty if each is None else each for each in found])
         shares: Floats = counts / np.maximum(counts.sum(-1, keepdims=True), 1)
-        return np.ceil(255 * np.sqrt(shares)).astype(np.uint32)
+        return np.asarray(np.ceil(255 * np.sqrt(shares)), np.uint32)
 
     def _adopt(self, layout: Layout) -> None:
         known = len(self.series)

@@ -67,7 +67,8 @@ def test_device_is_not_waited_for(tmp_path):
         tamper = lambda step: model[2].weight.grad.mul_(100 if step == 6 else 1)
         optimizer = torch.optim.Adam(model.parameters(), foreach=False)
         log.clear()
-        return monitored(device, model, optimizer, functools.partial(train, steps=8, tamper=tamper), quantities=QUANTITIES)
+        loop = functools.partial(train, steps=8, tamper=tamper)
+        return monitored(device, model, optimizer, loop, quantities=QUANTITIES)
 
     device = run("npu")
     assert log.blocking_on(threading.current_thread()) == ["copy to the device"] * 8  # the batches
