@@ -14,9 +14,9 @@ import click
 from npu_probe.analysis.result import Culprit
 from npu_probe.checking.tally import Failure, Tally
 from npu_probe.cli.output import COULD_NOT_JUDGE, say
-from npu_probe.config import numbers
 from npu_probe.errors import ConfigError, DumpError, ProbeError
 from npu_probe.interop.loading import load
+from npu_probe.option_values import numbers
 from npu_probe.report.verdict import format_error
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.reader import Run

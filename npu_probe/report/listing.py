@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from npu_probe.config import Numbers
+from npu_probe.option_values import Numbers
 from npu_probe.report.metrics import alert_lines
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.metrics import is_monitored
