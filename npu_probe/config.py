@@ -99,6 +99,29 @@ def _monitor(section: object) -> MonitorOptions | None:
 
 
 @dataclass(frozen=True)
+class WatchRule:
+    """docs/targeted.md explains each option."""
+
+    parameter: str | None = _option(parse.glob, None)
+    output_of: str | None = _option(parse.glob, None)
+    until: str | None = _option(parse.glob, None)
+    limit: int | None = _option(parse.positive, None)
+    full: bool = _option(parse.switch, False)
+
+    def __post_init__(self) -> None:
+        if (self.parameter is None) == (self.output_of is None):
+            raise ConfigError("Each entry of `watch` needs either `parameter` or `output_of`.")
+        if self.until is not None and self.output_of is None:
+            raise ConfigError("In `watch`, `until` works only with `output_of`. Leave it out.")
+
+
+def _watch_rules(entries: object) -> tuple[WatchRule, ...]:
+    """A word stands for an entry that holds only `parameter`."""
+    sections = (each if isinstance(each, Mapping) else {"parameter": each} for each in parse.listed(entries))
+    return tuple(WatchRule(**_parse_options(each, " in `watch`", WatchRule)) for each in sections)
+
+
+@dataclass(frozen=True)
 class Config:
     """docs/configuration.md explains each option."""
 
@@ -119,6 +142,7 @@ class Config:
     max_tensor_bytes: int = _option(parse.size, 2**30)
     overwrite: bool = _option(parse.switch, False)
     enabled: bool = _option(parse.switch, True)
+    watch: tuple[WatchRule, ...] = _option(_watch_rules, ())
     torchair: TorchairDump | None = _option(make_torchair_dump, None)
     monitor: MonitorOptions | None = _option(_monitor, None)
 
@@ -136,7 +160,9 @@ class Config:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, TorchairDump | MonitorOptions):
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, TorchairDump | MonitorOptions | WatchRule):
         return {name: _plain(inner) for name, inner in vars(value).items()}
     return str(value) if isinstance(value, Path | Numbers) else value
 
@@ -144,7 +170,7 @@ def _plain(value: object) -> object:
 def _parse_options(
     options: Mapping[Any, Any],
     where: str,
-    schema: type[Config | TorchairDump | MonitorOptions] = Config,
+    schema: type[Config | TorchairDump | MonitorOptions | WatchRule] = Config,
     also_valid: Iterable[str] = (),
 ) -> dict[str, Any]:
     parsers = {option.name: option.metadata["parse"] for option in dataclasses.fields(schema)}

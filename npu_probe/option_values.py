@@ -80,6 +80,12 @@ def globs(value: object) -> tuple[str, ...]:
     return tuple(items)
 
 
+def glob(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("Give one pattern in quotes.")
+    return value.strip()
+
+
 def positive(value: object) -> int:
     if not str(value).strip().isdecimal() or int(str(value)) < 1:
         raise ValueError("Give a whole number from 1 up.")

@@ -34,7 +34,7 @@ from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer
 
-_FOR_CAPTURES = ("level", "task", "tensors", "phases", "token_range", "on_nonfinite")
+_FOR_CAPTURES = ("level", "task", "tensors", "phases", "token_range", "on_nonfinite", "watch")
 _MOST_NOTES = 50
 _MOST_STEPS_IN_FLIGHT = 16  # their summaries wait in the device's memory
 _log = logging.getLogger("npu_probe")

@@ -78,6 +78,10 @@ class ModuleSource:
                 with internals.no_torch_function():
                     for tensor, role, name in recorder.names.constants(innermost(module)):
                         recorder.values.name_constant(tensor, role, name)
+                        for callback in recorder.at_constants:
+                            callback(tensor, name)
+            except NonFiniteError:
+                raise
             except Exception as error:
                 recorder.fault("listing the parameters", error)
 

@@ -20,6 +20,7 @@ from npu_probe.recording.readable import has_storage
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source
+from npu_probe.recording.targeted.watches import Watches, Watching
 from npu_probe.storage.format import CallLine
 
 
@@ -32,14 +33,16 @@ class OpenCall(msgspec.Struct, gc=False):
     storage_size: int  # before a resize
     launch: Launch | None  # if it is a collective
     to_check: Inputs | None
+    watching: Watching | None = None
 
 
 class OperatorMode(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, watches: Watches) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
+        self._watches = watches
         self._has_met_shards = False
         self._collectives = Collectives()
         self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
@@ -67,6 +70,8 @@ class OperatorMode(internals.TorchDispatchMode):
         if recorder.live and not facts.ignored and not (self._has_met_shards and distributed.is_planning_shards()):
             try:
                 opened = self._before(facts, args, kwargs)
+            except NonFiniteError:  # of a watch
+                raise
             except Exception as error:
                 recorder.fault(f"reading the inputs of {facts.name}", error)
         try:
@@ -88,11 +93,14 @@ class OperatorMode(internals.TorchDispatchMode):
             recorder.values.arrivals.waited_for(args[0])
         if opened is not None:
             try:
-                if opened.launch is None:
-                    self._after(facts, opened, result)
-                else:
+                work = None
+                if opened.launch is not None:
                     work = distributed.work_in(result) if catcher is None else catcher.work
                     self._after_collective(facts, opened, opened.launch, result, work)
+                elif recorder.sees_operators:
+                    self._after(facts, opened, result)
+                if opened.watching is not None:
+                    self._watches.after(opened.watching, _tensors_in(result), work)
             except NonFiniteError:
                 raise
             except Exception as error:
@@ -105,7 +113,7 @@ class OperatorMode(internals.TorchDispatchMode):
         call, source, muted = self._locate(facts, thread)
         muted = muted or (thread.frame is None and distributed.is_arranging_buckets(sys._getframe(1).f_back))
         choice = recorder.selection.choose(call.module, call.op)
-        wanted = choice.record and not muted and recorder.wants(call.phase, call.root)
+        wanted = choice.record and recorder.sees_operators and not muted and recorder.wants(call.phase, call.root)
         role = "gradient" if call.phase == "backward" else "activation"
         names = facts.argument_names or map(str, range(len(args)))
         written: Tensors = []
@@ -146,7 +154,10 @@ class OperatorMode(internals.TorchDispatchMode):
             thread.view_write = Origin(thread.frame, call.id, source, call.root)
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
         to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
-        return OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
+        opened = OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
+        if self._watches.wanted:
+            opened.watching = self._watches.before(call, source, [tensor for _, tensor in written])
+        return opened
 
     def _read_input(self, overwritten: bool, glanced: bool, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
         values = self._recorder.values
@@ -241,6 +252,12 @@ class OperatorMode(internals.TorchDispatchMode):
             values.arrivals.listen(flight)
         if call is not None:
             self._recorder.emit(call, opened.source, opened.step)
+
+
+def _tensors_in(nest: Any) -> list[torch.Tensor]:
+    tensors: Tensors = []
+    split(nest, "", tensors, {})
+    return [tensor for _, tensor in tensors]
 
 
 def _has_only_real_inputs(opened: OpenCall, recorder: Recorder) -> bool:

@@ -26,7 +26,8 @@ from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.switch import Switch
-from npu_probe.recording.targets import Targets
+from npu_probe.recording.targeted.targets import Targets, check_name
+from npu_probe.recording.targeted.watches import Watches
 from npu_probe.recording.updates import Updates
 from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.writer import Writer
@@ -62,6 +63,7 @@ class Probe:
         self._stepper: Stepper | None = None
         self._targets: Targets | None = None
         self._modules: ModuleSource | None = None
+        self._watches: Watches | None = None
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
@@ -94,12 +96,18 @@ class Probe:
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
-        if self.config.level in ("mix", "L1", "L2"):
-            recorder.mode = OperatorMode(recorder)
-            self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
+        self._watches = Watches(recorder)
+        if recorder.sees_operators or self.config.watch:
+            self._see_operators()
         recorder.thread().keeps_mode = True
         recorder.open_step(self.first_step)
         self._undo.callback(DeviceGraphs(recorder, self._stepper).install())
+
+    def _see_operators(self) -> None:
+        if (recorder := self._recorder) is not None and self._watches is not None and recorder.mode is None:
+            recorder.mode = OperatorMode(recorder, self._watches)
+            self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
+            recorder.sync_mode()
 
     def step(self) -> None:
         """End this step and begin the next."""
@@ -120,6 +128,23 @@ class Probe:
         if self._targets is not None:
             self._targets.save(name, value, backward)
 
+    def watch(self, tensor: torch.Tensor, name: str, limit: int | None = None, full: bool = False) -> None:
+        """Record each change of the tensor's memory, `limit` at most, with the operator and its line.
+
+        With `full`, the content before and after is saved too. On a device, each operator then waits for it.
+        """
+        check_name(name, "watch(tensor, name)")
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ConfigError(f"`limit` cannot be {limit!r}. Give a whole number from 1 up, or None.")
+        if self._watches is not None:
+            self._watches.add(tensor, name, limit, full)
+            self._see_operators()
+
+    def unwatch(self, name: str) -> None:
+        """End a watch. One that has ended already, or never began, is passed over."""
+        if self._watches is not None:
+            self._watches.remove(name)
+
     def trace(self, owner: object, attribute: str, name: str | None = None) -> Callable[[], None]:
         """Record each call of `owner.attribute` like a module's, until the probe closes. Returns an earlier undo."""
         return self._targets.trace(owner, attribute, name or attribute) if self._targets else lambda: None
@@ -135,6 +160,8 @@ class Probe:
         try:
             if recorder is not None:
                 recorder.end_step()
+            if self._watches is not None:
+                self._watches.report_unmatched()
         finally:
             self._detach()
             if recorder is not None:
@@ -145,7 +172,7 @@ class Probe:
         recorder, self._recorder, self._stepper, self._targets = self._recorder, None, None, None
         if self in Probe.open_probes:
             Probe.open_probes.remove(self)
-        self._modules = None
+        self._modules = self._watches = None
         atexit.unregister(self.close)
         self._undo.close()
         if recorder is not None:

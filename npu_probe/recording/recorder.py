@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from npu_probe.config import Config
 from npu_probe.errors import warn
@@ -66,6 +66,9 @@ class Recorder:
         self.last_frames: dict[str, Frame] = {}
         self.before_step_ends: list[Callable[[], None]] = []
         self.at_root_calls: list[Callable[[], None]] = []
+        self.at_constants: list[Callable[[Tensor, str], None]] = []  # told of each parameter and buffer, once a step
+        self.interruptions = 0  # how often recording has stopped while the run went on
+        self.sees_operators = config.level in ("mix", "L1", "L2")  # otherwise only watches and stages need the mode
         self.mode: internals.TorchDispatchMode | None = None
         self.tape: Tape | None = None  # takes the records while a device graph is being captured
         self.every_thread_keeps_mode = False
@@ -152,6 +155,7 @@ class Recorder:
         self.live = self._step_open and self.enabled and not (self.paused or self._displaced or self.writer.failed)
         if self.tape is not None:
             self.live = self.tape.records
+        self.interruptions += not self.live
         if self.live and not was_live:
             self.values.forget()
             self.thread().skip_new_nodes()

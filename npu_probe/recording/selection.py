@@ -1,10 +1,12 @@
 """Applies `include`, `exclude` and `tensors` to module paths and operator names."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npu_probe.config import Config
+from npu_probe.storage.format import CallLine
 
 
 class Choice(NamedTuple):
@@ -47,6 +49,12 @@ class Selection:
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def names_call(pattern: str, call: CallLine[Any]) -> bool:
+    """`mm` is that operator anywhere, and `layers.0.mlp:mm` only in that module."""
+    module, op = ["*", *re.split("(?<!:):(?!:)", pattern, maxsplit=1)][-2:]
+    return matches(op, _spellings("", call.op)[1:]) and matches(module, _spellings(call.module, "")[:-1])
 
 
 def _spellings(module: str, op: str) -> list[str]:

@@ -80,6 +80,6 @@ class Updates:
         choice = recorder.selection.choose("", call.op)
         for name, parameter in self._parameters(optimizer):
             # An optimizer may write through `.data`, which L0 cannot see.
-            known = recorder.values.read(parameter, "parameter", choice, call.id, doubt=recorder.mode is None)
+            known = recorder.values.read(parameter, "parameter", choice, call.id, doubt=not recorder.sees_operators)
             call.outputs.append((name, known, "parameter", True))
         recorder.emit(call, recorder.sources.caller(), step)

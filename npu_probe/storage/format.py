@@ -26,6 +26,10 @@ MISSING = "missing"
 
 SKIPPED_STEP = "skipped"  # the flag of metrics from a step whose update the loss scaler refused
 HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to the limit
+WATCH, STAGE, KERNEL = "watch", "stage", "kernel"  # flags
+# What a watch found.
+DECLARED_WRITE, UNDECLARED_WRITE = "declared write", "undeclared write"
+BETWEEN_OPERATORS, NO_CHANGE = "change between operators", "no change"
 GRAPH = "graph"  # the flag of records from inside a compiled graph
 REGION = "compiled.region"  # the `op` of a record that stands for the operators between two taps
 

@@ -24,6 +24,11 @@ from npu_probe.storage.format import CallLine
 _IN_FULL = Choice(record=True, save=True, any_size=True)
 
 
+def check_name(name: object, usage: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"This needs a name, not this {type(name).__name__}. Call {usage}.")
+
+
 class Targets:
     def __init__(self, recorder: Recorder, modules: ModuleSource) -> None:
         self._recorder = recorder
@@ -36,8 +41,7 @@ class Targets:
         return lambda: _undo_all(self._traces)
 
     def save(self, name: str, value: object, backward: bool) -> None:
-        if not isinstance(name, str) or not name:
-            raise ConfigError(f"A saved value needs a name, not this {type(name).__name__}. Call save(name, value).")
+        check_name(name, "save(name, value)")
         recorder = self._recorder
         if not recorder.live:
             return

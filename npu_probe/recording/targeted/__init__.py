@@ -1,0 +1,1 @@
+"""What the user singles out: saved values, traced functions, watched memory, stages and fused kernels."""
