@@ -14,7 +14,7 @@ from npu_probe.storage.format import encode_float
 
 Tensors = list[tuple[str, torch.Tensor]]
 
-_DEEPEST = 6
+DEEPEST = 6
 _LONGEST_LIST = 64
 _LONGEST_TEXT = 200
 _ARRAY_TYPES = "?bBhHiIlLqefdFD"  # those that torch has too
@@ -34,7 +34,7 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
         plain[path] = item.copy()
     elif isinstance(item, torch.Tensor):
         tensors.append((path, item))
-    elif is_plain(item) or depth == _DEEPEST:
+    elif is_plain(item) or depth == DEEPEST:
         plain[path] = to_json(item)
     elif isinstance(item, np.ndarray) and item.dtype.char in _ARRAY_TYPES:
         tensors.append((path, _from_array(item)))

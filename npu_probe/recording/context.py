@@ -12,6 +12,8 @@ from npu_probe.recording.sources import Source
 if TYPE_CHECKING:
     from torch import nn
 
+    from npu_probe.recording.targeted.edges import Edges
+
 _NODES_PER_GENERATION = 2**18
 _NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
 
@@ -25,6 +27,7 @@ class Frame:
         "flags",
         "id",
         "module",
+        "module_path",
         "mutes",
         "outer",
         "path",
@@ -36,6 +39,7 @@ class Frame:
 
     def __init__(self, path: str, outer: Frame | None, call: int, root: int | None, step: int) -> None:
         self.path = path
+        self.module_path = path  # for a stage, that of the module around it
         self.outer = outer
         self.call = call
         self.root = root
@@ -68,6 +72,8 @@ class ThreadState:
     def __init__(self, number: int) -> None:
         self.number = number
         self.frame: Frame | None = None
+        self.stages: list[Edges] = []  # those that are open
+        self.in_kernel = False  # its stages stand for the operators of its launch
         self.inside_root = False
         self.updating = False  # inside `optimizer.step`
         self.called_model = False  # since that began, as its closure does

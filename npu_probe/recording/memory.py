@@ -35,6 +35,10 @@ class Known:
         self.version = -1
 
 
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
 @functools.lru_cache(_REMEMBERED_GEOMETRIES)
 def byte_range(geometry: Geometry) -> tuple[int, int]:
     offset, shape, stride, dtype = geometry

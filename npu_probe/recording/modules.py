@@ -62,11 +62,13 @@ class ModuleSource:
         self._stepper.before_root_call(named.path)
         thread.inside_root = True
         self._in_root.add(threading.get_ident())
+        around = thread.frame
+        thread.frame = None if thread.stages else around  # a root stays one inside a stage
         try:
             self._begin_root(module)
             return self.record(original, module, named, args, kwargs)
         finally:
-            thread.inside_root = False
+            thread.inside_root, thread.frame = False, around
             self._in_root.discard(threading.get_ident())
             recorder.sync_mode()
 

@@ -1,6 +1,7 @@
 """Records operators, through a dispatch mode."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -20,6 +21,7 @@ from npu_probe.recording.readable import has_storage
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source
+from npu_probe.recording.targeted.edges import Edges
 from npu_probe.recording.targeted.watches import Watches, Watching
 from npu_probe.storage.format import CallLine
 
@@ -34,6 +36,7 @@ class OpenCall(msgspec.Struct, gc=False):
     launch: Launch | None  # if it is a collective
     to_check: Inputs | None
     watching: Watching | None = None
+    stages: Sequence[Edges] = ()
 
 
 class OperatorMode(internals.TorchDispatchMode):
@@ -99,6 +102,11 @@ class OperatorMode(internals.TorchDispatchMode):
                     self._after_collective(facts, opened, opened.launch, result, work)
                 elif recorder.sees_operators:
                     self._after(facts, opened, result)
+                for stage in opened.stages:
+                    written = [tensor for _, tensor in opened.written]
+                    made = [tensor for tensor in _tensors_in(result) if not any(tensor is each for each in written)]
+                    stage.note_results(made, are_new=not facts.is_view)
+                    stage.note_writes(written)
                 if opened.watching is not None:
                     self._watches.after(opened.watching, _tensors_in(result), work)
             except NonFiniteError:
@@ -111,6 +119,7 @@ class OperatorMode(internals.TorchDispatchMode):
         recorder = self._recorder
         thread = recorder.thread()
         call, source, muted = self._locate(facts, thread)
+        muted |= thread.in_kernel
         muted = muted or (thread.frame is None and distributed.is_arranging_buckets(sys._getframe(1).f_back))
         choice = recorder.selection.choose(call.module, call.op)
         wanted = choice.record and recorder.sees_operators and not muted and recorder.wants(call.phase, call.root)
@@ -155,6 +164,11 @@ class OperatorMode(internals.TorchDispatchMode):
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
         to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
         opened = OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
+        if thread.stages:
+            opened.stages, unread = thread.stages, overwritten | (frozenset() if facts.is_view else facts.glanced)
+            read = _tensors_in([argument for name, argument in arguments if name not in unread])
+            for stage in thread.stages:
+                stage.note_reads(read)
         if self._watches.wanted:
             opened.watching = self._watches.before(call, source, [tensor for _, tensor in written])
         return opened

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -26,6 +26,9 @@ from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.switch import Switch
+from npu_probe.recording.targeted.description import Description
+from npu_probe.recording.targeted.in_graph import save_in_graph, unseen_block
+from npu_probe.recording.targeted.stages import Stages
 from npu_probe.recording.targeted.targets import Targets, check_name
 from npu_probe.recording.targeted.watches import Watches
 from npu_probe.recording.updates import Updates
@@ -64,6 +67,7 @@ class Probe:
         self._targets: Targets | None = None
         self._modules: ModuleSource | None = None
         self._watches: Watches | None = None
+        self._stages: Stages | None = None
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
@@ -97,17 +101,13 @@ class Probe:
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
         self._watches = Watches(recorder)
+        self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
+        self._stages = Stages(recorder, OperatorMode(recorder, self._watches))
         if recorder.sees_operators or self.config.watch:
-            self._see_operators()
+            recorder.mode = self._stages.mode
         recorder.thread().keeps_mode = True
         recorder.open_step(self.first_step)
         self._undo.callback(DeviceGraphs(recorder, self._stepper).install())
-
-    def _see_operators(self) -> None:
-        if (recorder := self._recorder) is not None and self._watches is not None and recorder.mode is None:
-            recorder.mode = OperatorMode(recorder, self._watches)
-            self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
-            recorder.sync_mode()
 
     def step(self) -> None:
         """End this step and begin the next."""
@@ -123,9 +123,12 @@ class Probe:
         if self._recorder is not None:
             self._recorder.set_paused(False)
 
+    @internals.hide_from_dynamo(callees_too=True)
     def save(self, name: str, value: object, backward: bool = True) -> None:
         """Record a tensor, array, number, string or a nest of them, and with `backward` also their gradients."""
-        if self._targets is not None:
+        if torch.compiler.is_dynamo_compiling():
+            save_in_graph(name, value, backward)
+        elif self._targets is not None:
             self._targets.save(name, value, backward)
 
     def watch(self, tensor: torch.Tensor, name: str, limit: int | None = None, full: bool = False) -> None:
@@ -136,14 +139,36 @@ class Probe:
         check_name(name, "watch(tensor, name)")
         if limit is not None and (type(limit) is not int or limit < 1):
             raise ConfigError(f"`limit` cannot be {limit!r}. Give a whole number from 1 up, or None.")
-        if self._watches is not None:
+        if self._recorder and self._watches and self._stages:
             self._watches.add(tensor, name, limit, full)
-            self._see_operators()
+            self._recorder.mode = self._stages.mode
+            self._recorder.sync_mode()
 
     def unwatch(self, name: str) -> None:
         """End a watch. One that has ended already, or never began, is passed over."""
         if self._watches is not None:
             self._watches.remove(name)
+
+    def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Make a `with` block one record, with the tensors that enter and leave it."""
+        if torch.compiler.is_compiling():
+            return unseen_block(name)
+        check_name(name, "stage(name)")
+        return contextlib.nullcontext() if self._stages is None else self._stages.stage(name)
+
+    def kernel(
+        self, name: str, stages: Sequence[Mapping[str, Any]], args: Sequence[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Put the launch of a fused kernel in a `with` block, and each of its stages becomes a record.
+
+        A stage is like `{"name": "up", "op": "MatMul", "inputs": {"x": 0, "w": 1}, "outputs": {"h": 2}}`, where the
+        numbers are positions in `args`.
+        """
+        if torch.compiler.is_compiling():
+            return unseen_block(name)
+        check_name(name, "kernel(name, stages, args)")
+        description = Description(name, stages, args)
+        return contextlib.nullcontext() if self._stages is None else self._stages.kernel(name, description)
 
     def trace(self, owner: object, attribute: str, name: str | None = None) -> Callable[[], None]:
         """Record each call of `owner.attribute` like a module's, until the probe closes. Returns an earlier undo."""
@@ -172,7 +197,7 @@ class Probe:
         recorder, self._recorder, self._stepper, self._targets = self._recorder, None, None, None
         if self in Probe.open_probes:
             Probe.open_probes.remove(self)
-        self._modules = self._watches = None
+        self._modules = self._watches = self._stages = None
         atexit.unregister(self.close)
         self._undo.close()
         if recorder is not None:
@@ -260,7 +285,10 @@ def flush() -> None:
         probe.flush()
 
 
+@internals.hide_from_dynamo(callees_too=True)
 def save(name: str, value: object, backward: bool = True) -> None:
-    """`Probe.save` on the active probe. It does nothing without one, or inside compiled code."""
-    if not torch.compiler.is_compiling() and Probe.active is not None:
+    """`Probe.save` on the active probe. It does nothing without one."""
+    if torch.compiler.is_dynamo_compiling():
+        save_in_graph(name, value, backward)
+    elif not torch.compiler.is_compiling() and Probe.active is not None:
         Probe.active.save(name, value, backward)

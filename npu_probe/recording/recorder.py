@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from npu_probe.config import Config
-from npu_probe.errors import warn
+from npu_probe.errors import NonFiniteError, warn
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.context import Frame, Origin, ThreadState
 from npu_probe.recording.memory import Known
@@ -207,7 +207,8 @@ class Recorder:
 
     def backward_id(self, frame: Frame | None) -> int | None:
         """The id of the backward record of a module call, which its operators need before it is complete."""
-        frame = frame and frame.nearest_recorded()
+        while frame is not None and (frame.id is None or frame.path != frame.module_path):  # a stage has none
+            frame = frame.outer
         if frame is None:
             return None
         if frame.backward_id is None or frame.backward_id[0] != self.backward_pass:
@@ -242,6 +243,17 @@ class Recorder:
         if message not in self._notes and (len(self._notes) < _MOST_NOTES or (lost and not self._has_warned)):
             self._notes.add(message)
             self.writer.note(message, lost)
+
+    @contextlib.contextmanager
+    def guarded(self, doing: str) -> Iterator[None]:
+        """Paths that run for each operator or module spell this out, which is faster."""
+        try:
+            with internals.no_torch_function():
+                yield
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            self.fault(doing, error)
 
     def fault(self, doing: str, error: Exception) -> None:
         """A fault of ours costs a record, never the user's run."""

@@ -198,6 +198,12 @@ def hide_from_dynamo(*, callees_too: bool) -> Callable[[F], F]:
     return mark
 
 
+def run_while_tracing(function: F) -> F:
+    """Dynamo calls it and keeps the result. `torch.compiler.assume_constant_result` would import Dynamo now."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
 
 

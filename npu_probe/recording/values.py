@@ -72,6 +72,12 @@ class Values:
         """
         return self._read(tensor, self._place(tensor), role, choice, producer, doubt)
 
+    def read_apart(self, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
+        """A value of its own, whatever is known of its memory."""
+        with internals.unobserved():
+            readable = make_readable(tensor)
+        return self._untracked(tensor, readable, role, choice, None)
+
     def read_constant(self, tensor: torch.Tensor, role: str, choice: Choice, name: str) -> Known:
         """Name a parameter or buffer, and read it."""
         place = self._place(tensor)

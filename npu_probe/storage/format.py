@@ -27,6 +27,7 @@ MISSING = "missing"
 SKIPPED_STEP = "skipped"  # the flag of metrics from a step whose update the loss scaler refused
 HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to the limit
 WATCH, STAGE, KERNEL = "watch", "stage", "kernel"  # flags
+BOUNDARY = "boundary."  # with its position, the path of a kernel's argument that no stage uses
 # What a watch found.
 DECLARED_WRITE, UNDECLARED_WRITE = "declared write", "undeclared write"
 BETWEEN_OPERATORS, NO_CHANGE = "change between operators", "no change"

@@ -55,6 +55,12 @@ def active_ledger() -> Ledger | None:
     return _ledger_of(Probe.active)
 
 
+def current_recorder() -> Recorder | None:
+    """For code that runs inside a graph: that of the graph's own probe, or else of the active one."""
+    execution = Execution.current() or Execution.of_backward()
+    return execution.recorder if execution is not None else Probe.active and Probe.active._recorder
+
+
 def backend(
     graph: fx.GraphModule, inputs: list[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:

@@ -54,7 +54,7 @@ class Execution:
 
     def call(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         ready = False
-        with self.ledger.guarded("reading the inputs of a compiled graph"):
+        with self.recorder.guarded("reading the inputs of a compiled graph"):
             ready = self._begin(arguments)
         first_node = internals.next_node_number()
         outer, _current.execution = _current.execution, self if ready else None
@@ -65,7 +65,7 @@ class Execution:
         finally:
             _current.execution = outer
             if ready:
-                with self.ledger.guarded("reading the results of a compiled graph"):
+                with self.recorder.guarded("reading the results of a compiled graph"):
                     self._link(results, first_node)
                     self._finish()
 
@@ -113,7 +113,7 @@ class Execution:
     def begin_graph(self, plan: Plan, arguments: list[Any], note: str | None) -> GraphRun | None:
         run = None
         if self.recorder.live:
-            with self.ledger.guarded("reading the inputs of a compiled graph"):
+            with self.recorder.guarded("reading the inputs of a compiled graph"):
                 if note is not None:
                     self.recorder.note(note)
                 if plan.is_backward:
@@ -125,7 +125,7 @@ class Execution:
     @internals.hide_from_dynamo(callees_too=True)
     def _begin_backward(self, *_: object) -> None:
         if self.recorder.live:
-            with self.ledger.guarded("following a compiled backward pass"):
+            with self.recorder.guarded("following a compiled backward pass"):
                 self.ledger.close_calls()
                 self.ledger.note_backward([each for each in self._calls if each is not None])
 
@@ -230,7 +230,7 @@ class GraphRun:
     def __exit__(self, *_: object) -> None:
         self._recorder.thread().frame = self._caller
         if self.plan.is_backward:
-            with self._execution.ledger.guarded("recording a compiled backward graph"):
+            with self._recorder.guarded("recording a compiled backward graph"):
                 for number in range(len(self.plan.entries)):
                     self.emit(number)
 
@@ -239,7 +239,7 @@ class GraphRun:
         if choice is None or tap is None or index in self.known or not isinstance(tensor, torch.Tensor):
             return
         values, producer = self._recorder.values, self._ids[tap.entry]
-        with self._execution.ledger.guarded("reading a value in a compiled graph"):
+        with self._recorder.guarded("reading a value in a compiled graph"):
             if tap.viewed is None or tap.viewed not in self.known:
                 self.known[index] = values.produce(tensor, self._role, choice, producer)
             else:

@@ -20,7 +20,7 @@ def announced(graph: fx.GraphModule, compiled: Callable[..., Any]) -> Callable[.
 
     def run(*arguments: Any) -> Any:
         if (ledger := active_ledger()) is not None:
-            with ledger.guarded("counting a call of a compiled function"):
+            with ledger.recorder.guarded("counting a call of a compiled function"):
                 ledger.enter_unseen(find_callers(code), code.co_name)
         return compiled(*arguments)
 

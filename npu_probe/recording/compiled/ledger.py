@@ -1,12 +1,10 @@
 """Module records for compiled code, where no hook runs and a call may span several graphs."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 
 from torch import nn
 
-from npu_probe.errors import NonFiniteError, warn
+from npu_probe.errors import warn
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import is_plain, to_json
 from npu_probe.recording.compiled import torch_internals as compiler
@@ -42,16 +40,6 @@ class Ledger:
         self._named_in_step: dict[str, int] = {}
         self._has_warned = False
         recorder.before_step_ends.append(self.close_calls)
-
-    @contextlib.contextmanager
-    def guarded(self, doing: str) -> Iterator[None]:
-        try:
-            with internals.no_torch_function():
-                yield
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            self.recorder.fault(doing, error)
 
     def enter(self, callers: Callers, function: str) -> Opened | None:
         """Count a root call if this graph begins one, and return the innermost module call around the graph."""
@@ -175,7 +163,7 @@ class Ledger:
         recorder, calls, self._in_backward = self.recorder, self._in_backward, {}
         ours = sorted((each for each in calls if each.op and each.frame.id is not None), key=_id, reverse=True)
         first_of_root = {each.frame.path: each for each in ours if each.frame.outer is None}
-        with self.guarded("reading the gradients of a compiled module"):
+        with recorder.guarded("reading the gradients of a compiled module"):
             for opened in ours:
                 if recorder.wants("backward", opened.frame.root):
                     self._emit_backward(opened, with_gradients=first_of_root.get(opened.frame.path) is opened)

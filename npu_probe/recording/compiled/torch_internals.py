@@ -16,11 +16,14 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import aot_autograd, config
 
 from npu_probe.patching import patch
+from npu_probe.recording.sources import is_users_file
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Any]
 
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
 BACKWARD_NODE = "CompiledFunctionBackward"
+_GRAPH_BACKENDS = ("torchair", "npugraph_ex", "torch_npu.dynamo")
+_WRAPPED_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "func")
 _RESUMED_FORWARD = "torch_dynamo_resume_in_forward"
 _TORCH = os.path.dirname(torch.__file__)
 _ENTRY_FILE = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
@@ -48,6 +51,25 @@ def named_backend(name: str, options: dict[str, Any] | None, mode: str | None) -
 def frame_being_compiled() -> tuple[CodeType, dict[str, Any]]:
     translator = InstructionTranslator.current_tx()
     return translator.f_code, translator.f_locals
+
+
+def line_being_traced() -> tuple[str, int] | None:
+    frames = reversed(torch._guards.TracingContext.extract_stack())
+    return next(((each.filename, each.lineno or 0) for each in frames if is_users_file(each.filename)), None)
+
+
+def backend_runs_no_python() -> bool:
+    """Ascend's graph backends know only their own operators, and replay them without the host."""
+    unvisited, seen = [InstructionTranslator.current_tx().output.compiler_fn], set()
+    while unvisited:
+        backend = unvisited.pop()
+        if callable(backend) and id(backend) not in seen:
+            seen.add(id(backend))
+            if str(getattr(backend, "__module__", "")).startswith(_GRAPH_BACKENDS):
+                return True
+            unvisited += [getattr(backend, name, None) for name in _WRAPPED_BACKEND]
+            unvisited.append((getattr(backend, "kwargs", {}).get("options") or {}).get("inner"))
+    return False
 
 
 def ends_at_graph_break(graph: fx.GraphModule) -> bool:
@@ -135,14 +157,19 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 @functools.cache
 def define_tap(receive: Callable[[torch.Tensor, int], None]) -> Any:
-    """An operator with no result. Without a declared effect, the compiler would drop it."""
-    from torch._library.effects import EffectType
-
     def tap(tensor: torch.Tensor, index: int) -> None:
         receive(tensor, index)
 
-    tags = (torch.Tag.flexible_layout,)  # so that inductor keeps the strides that it would have chosen
-    operator: Any = torch.library.custom_op("npu_probe::tap", tap, mutates_args=(), tags=tags)
-    operator.register_fake(lambda tensor, index: None)
+    return define_effect("tap", tap)
+
+
+def define_effect(name: str, function: Callable[..., None]) -> Any:
+    """An operator with no result. Without a declared effect, the compiler would drop it."""
+    from torch._library.effects import EffectType
+
+    # So inductor keeps the strides that it would have chosen, and keeps the operator out of CUDA graphs.
+    tags = (torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe)
+    operator: Any = torch.library.custom_op(f"npu_probe::{name}", function, mutates_args=(), tags=tags)
+    operator.register_fake(lambda *_: None)
     operator.register_effect(EffectType.ORDERED)
-    return torch.ops.npu_probe.tap.default
+    return getattr(torch.ops.npu_probe, name).default

@@ -8,13 +8,9 @@ import torch
 
 from npu_probe.errors import ConfigError
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.memory import Geometry, byte_range
+from npu_probe.recording.memory import Geometry, byte_range, geometry_of
 from npu_probe.recording.readable import has_storage, is_ordinary, make_readable
 from npu_probe.storage.geometry import is_dense
-
-
-def geometry_of(tensor: torch.Tensor) -> Geometry:
-    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 class Window(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from npu_probe.errors import ConfigError, NonFiniteError
+from npu_probe.errors import ConfigError
 from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
@@ -46,40 +46,20 @@ class Targets:
         if not recorder.live:
             return
         frame, source = recorder.thread().frame, recorder.sources.caller()
-        tensors = self._record(name, value, "forward", frame, source)
+        tensors: Tensors = []
+        with recorder.guarded(f"saving {name!r}"):
+            plain: dict[str, Any] = {}
+            split(value, "value", tensors, plain)
+            record_value(recorder, name, tensors, plain, "forward", frame, source)
         for path, tensor in tensors if backward else ():
             if tensor.requires_grad and not internals.transforms_active():
                 hook = functools.partial(self._record_gradient, name + path.removeprefix("value"), frame, source)
                 self._gradient_hooks.append(tensor.register_hook(hook).remove)
 
-    def _record_gradient(self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor) -> None:
-        self._record(f"{name}:grad", grad, "backward", frame, source)
-
     @internals.hide_from_dynamo(callees_too=True)
-    def _record(self, name: str, value: object, phase: str, frame: Frame | None, source: Source | None) -> Tensors:
-        recorder = self._recorder
-        root = frame.root if frame else recorder.root
-        call: Call = CallLine(recorder.next_id(), "value", phase, "", "save", name=name, root=root)
-        if frame is not None:
-            outer = frame.nearest_recorded()
-            call.module, call.call, call.flags = frame.path, frame.call, frame.flags
-            call.parent = recorder.backward_id(frame) if phase == "backward" else outer.id if outer else None
-            if frame.recomputed and phase == "forward":
-                call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
-        tensors: Tensors = []
-        try:
-            split(value, "value", tensors, call.arguments)
-            if recorder.wants(phase, root):
-                role = "gradient" if phase == "backward" else "activation"
-                with internals.no_torch_function():
-                    call.inputs = [(path, recorder.values.read(t, role, _IN_FULL), role, False) for path, t in tensors]
-                call.outputs = call.inputs
-                recorder.emit(call, source, recorder.step)
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            recorder.fault(f"saving {name!r}", error)
-        return tensors
+    def _record_gradient(self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor) -> None:
+        with self._recorder.guarded(f"saving the gradient of {name!r}"):
+            record_value(self._recorder, f"{name}:grad", [("value", grad)], {}, "backward", frame, source)
 
     def trace(self, owner: object, attribute: str, name: str) -> Callable[[], None]:
         function = getattr(owner, attribute, None)
@@ -108,6 +88,33 @@ class Targets:
         except (AttributeError, TypeError) as error:
             raise ConfigError(f"Cannot trace {attribute!r}: {error}. Trace a Python function that calls it.") from None
         return self._traces[-1]
+
+
+def record_value(
+    recorder: Recorder,
+    name: str,
+    tensors: Tensors,
+    plain: dict[str, Any],
+    phase: str,
+    frame: Frame | None,
+    source: Source | None,
+    is_fresh: bool = False,
+) -> None:
+    """`is_fresh` is for a compiled graph, whose kernels reuse memory unseen."""
+    root = frame.root if frame else recorder.root
+    if not recorder.wants(phase, root):
+        return
+    call: Call = CallLine(recorder.next_id(), "value", phase, "", "save", name=name, root=root, arguments=plain)
+    if frame is not None:
+        outer = frame.nearest_recorded()
+        call.module, call.call, call.flags = frame.path, frame.call, frame.flags
+        call.parent = recorder.backward_id(frame) if phase == "backward" else outer.id if outer else None
+        if frame.recomputed and phase == "forward":
+            call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
+    role = "gradient" if phase == "backward" else "activation"
+    read = recorder.values.read_apart if is_fresh else recorder.values.read
+    call.inputs = call.outputs = [(path, read(tensor, role, _IN_FULL), role, False) for path, tensor in tensors]
+    recorder.emit(call, source, recorder.step)
 
 
 def _undo_all(undos: list[Callable[[], None]]) -> None:
