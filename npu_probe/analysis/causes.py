@@ -15,6 +15,7 @@ from npu_probe.analysis.patterns import constant_factor, is_reordered
 from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
+from npu_probe.analysis.stages import is_described
 from npu_probe.storage.format import DEFERRED, REGION
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Content, Record, Value
@@ -32,7 +33,7 @@ class Explainer:
     def explain(self, finding: Finding) -> Culprit:
         if finding.detail is not None:
             return _culprit(finding, finding.record, finding.record.module, (finding.cause or "result", finding.detail))
-        region = self._region(finding)
+        region = [] if self._is_kernel_stage(finding.record) and not finding.at_input else self._region(finding)
         record = self._narrow(finding, region)
         cause, detail = self._cause(finding, record, region)
         module = record.module
@@ -45,6 +46,10 @@ class Explainer:
         if record.kind == "module" and finding.value.written and record.phase == "backward":
             module = finding.value.path.removesuffix(".grad").rpartition(".")[0]
         return _culprit(finding, record, module, (cause, detail))
+
+    def _is_kernel_stage(self, record: Record) -> bool:
+        """On either side. The other side's operators then have no partners, which makes none of them suspect."""
+        return is_described(record) or is_described(self._pairing.sure.get(record, record))
 
     def _region(self, finding: Finding) -> list[Record]:
         """The target's operators that led to the value since anything was last compared, in order."""
@@ -204,7 +209,7 @@ class Explainer:
             module = record.parent
             theirs = self._pairing.unpaired_reference_ops.get(module, []) if module else []
             return "operators", f"The reference does not run this operator here.{_listed(' It runs', theirs)}"
-        if theirs := self._pairing.unpaired_reference_ops.get(record, []):
+        if (theirs := self._pairing.unpaired_reference_ops.get(record, [])) and not is_described(record):
             return "operators", _listed("Only the reference runs", theirs)
         return None
 

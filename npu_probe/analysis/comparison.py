@@ -141,6 +141,7 @@ def _name_culprits(result: Result, found: list[tuple[Culprit, Arising]]) -> None
 def _add(result: Result, step: StepResult) -> None:
     result.coverage.add(step.coverage)
     result.gaps = (result.gaps + step.gaps)[:5]
+    result.notes += [note for note in step.notes if note not in result.notes]
     result.largest_error = max(result.largest_error, step.largest_error)
     if not step.identical:
         result.verdict = "rounding"

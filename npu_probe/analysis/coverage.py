@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.plain_values import is_opaque
 from npu_probe.analysis.result import Coverage
+from npu_probe.analysis.stages import is_covered_by_stages
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record
 
@@ -29,6 +30,7 @@ def count_coverage(records: Sequence[Record], paired: Collection[Record], judged
             _inside_judged(record, judged)
             or _only_feeds(record, reaches_judged)
             or _widens_judged(record, judged)
+            or is_covered_by_stages(record, judged)
             or (
                 record.phase == "optimizer"
                 and record.kind == "op"

@@ -12,6 +12,7 @@ from npu_probe.analysis.inspection import Inspection, culprit_at, gaps_of
 from npu_probe.analysis.monitored.nonfinite import find_in_metrics
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.stages import drop_boundaries
 from npu_probe.storage import format as fmt
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
@@ -96,6 +97,7 @@ class _Tracer:
         self._trails: dict[Content, Trail] = {}
         self._inside: dict[Record | None, Trail] = {}  # the latest that a module's children have given it
         self._position = 0.0
+        drop_boundaries(records)
         consumed = {value.content for record in records for value in record.inputs}
         for index, record in enumerate(records):
             self._position = index / len(records)

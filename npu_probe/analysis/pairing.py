@@ -9,6 +9,7 @@ from npu_probe.analysis.alignment import align
 from npu_probe.analysis.compiled import in_graph, name_ports, pair_loose_regions
 from npu_probe.analysis.difference import Differences
 from npu_probe.analysis.op_kinds import base_name, is_transparent
+from npu_probe.analysis.stages import is_described, is_stage, match_ports
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 
@@ -49,6 +50,9 @@ def pair_records(target: Sequence[Record], reference: Sequence[Record]) -> Pairi
             _pair_inside(mine, other, pairing)
     by_name = {record.name: record for record in reference if record.kind in ("value", "metric")}
     pairing.sure |= {r: by_name[r.name] for r in target if r.kind in ("value", "metric") and r.name in by_name}
+    for mine, other in pairing.sure.items():
+        if mine.line.kind == "module" and (is_stage(mine) or is_described(mine)):
+            match_ports(mine, other)
     if any(map(in_graph, (*target, *reference))):
         _pair_compiled(target, reference, pairing)
     return pairing

@@ -17,6 +17,8 @@ from npu_probe.analysis.padding import blind_row_noise
 from npu_probe.analysis.pairing import pair_records
 from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
+from npu_probe.analysis.stages import drop_boundaries, is_stage
+from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record
 
@@ -30,6 +32,7 @@ class StepResult:
     gaps: list[str]
     rank: int
     arisings: list[Arising]  # one for each culprit
+    notes: list[str] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)  # the target's records whose tensors would tell more
     judgements: dict[str, Judgement] = field(default_factory=dict)  # by the name of the target's record
     pairs: dict[str, str] = field(default_factory=dict)  # the names of the target's records, and their partners'
@@ -49,6 +52,8 @@ def compare_step(
 
     Only with `detailed` does the result hold `judgements` and `pairs`.
     """
+    (target, watches), (reference, their_watches) = set_watches_aside(target), set_watches_aside(reference)
+    notes = [*drop_boundaries([*target, *reference]), *[WATCH_NOTE] * bool(watches or their_watches)]
     dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
     if headers[0].config.get("level") != headers[1].config.get("level"):
         target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
@@ -61,6 +66,7 @@ def compare_step(
     partners = pairing.sure | pairing.likely
     coverage = count_coverage(target, partners, blame.judged)
     coverage.add(count_coverage(reference, set(partners.values()), {pairing.sure[each] for each in blame.judged}))
+    coverage.add(Coverage(total=(count := len(watches) + len(their_watches)), covered=count))
     excuse_unseen(coverage, target, reference, blame.judged)
     gaps = list(differences.problems)
     gaps += [
@@ -77,9 +83,9 @@ def compare_step(
     culprits = _one_random({finding: explainer.explain(finding) for finding in judge.findings})
     arisen = arisings(target, list(culprits), headers[0])
     rank = headers[0].rank or 0
-    result = StepResult(
-        list(culprits.values()), coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen
-    )
+    strays = stray_writes(watches, their_watches)
+    found, arisen = [*strays, *culprits.values()], [Arising((0, 0, 0), False, False)] * len(strays) + arisen
+    result = StepResult(found, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen, notes)
     result.unsettled = [record.name for record in judge.unsettled]
     if detailed:
         result.judgements = {record.name: judgement for record, judgement in judge.judgements.items()}
@@ -96,10 +102,10 @@ def _one_random(culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:
 def _shared_kinds(records: list[Record], other: Header) -> list[Record]:
     """Runs at different levels are compared at what both have recorded."""
     absent = {"L0": "op", "L1": "module"}.get(other.config.get("level", ""))
-    kept = [record for record in records if record.kind != absent]
+    kept = [record for record in records if record.kind != absent or is_stage(record)]
     if absent is None or not kept:
         return records
     for record in kept:
-        if record.parent is not None and record.parent.kind == absent:
+        if record.parent is not None and record.parent.kind == absent and not is_stage(record.parent):
             record.parent = None
     return kept

@@ -148,6 +148,7 @@ class ModuleSource:
         for index, argument in enumerate(args):
             name = named.argument_names[index] if index < len(named.argument_names) else str(index)
             split(argument, name, inputs, call.arguments)
+        call.keywords = tuple(kwargs)
         for name, argument in kwargs.items():
             split(argument, name, inputs, call.arguments)
         edges = self._gradients.note_inputs(module, inputs) if recorder.wants("backward", frame.root) else None

@@ -6,6 +6,7 @@ from typing import Any
 
 from npu_probe.option_values import Numbers
 from npu_probe.report.metrics import alert_lines
+from npu_probe.report.watches import describe_change, watch_lines
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
@@ -26,6 +27,7 @@ def overview(run: Run) -> Iterator[str]:
         yield f"  warning   {warning}"
     if is_monitored(run):
         yield from alert_lines(run)
+    yield from watch_lines(run)
 
 
 def _how(config: dict[str, Any]) -> str:
@@ -35,6 +37,10 @@ def _how(config: dict[str, Any]) -> str:
 
 
 def record_line(record: Record) -> str:
+    if record.change is not None:
+        return f"{record.name}  {describe_change(record)}"
+    if record.kind == "value" and not record.outputs:
+        return f"{record.name}  {', '.join(map(repr, record.arguments.values()))}"
     results = "; ".join(map(_brief, record.outputs[:2])) + ("; ..." if len(record.outputs) > 2 else "")
     return f"{record.name}  {results}".rstrip()
 

@@ -133,6 +133,7 @@ class CallLine(Line, Generic[V], tag="call"):
     name: str | None = None
     stream: int | None = None
     collective: Collective | None = None
+    keywords: tuple[str, ...] = ()
 
 
 class SourceLine(Line, tag="source"):
@@ -181,6 +182,14 @@ class Alert(Line, tag="alert"):
     def __str__(self) -> str:
         more = f" ({self.others:,} more follow)" if self.others else ""
         return f"step {self.step}, rank {self.rank}: {self.parameter}:{self.quantity} {self.detail}{more}"
+
+
+class WatchEntry(Line, tag="watch"):
+    """Tells in which step a watch has a record, so that nobody need read them all."""
+
+    name: str
+    change: str
+    step: int
 
 
 class Closed(Line, tag="closed"):

@@ -14,7 +14,7 @@ from npu_probe.storage.records import Record
 from npu_probe.storage.step import build_records
 from npu_probe.storage.tensors import TensorStore
 
-_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | fmt.Alert | Closed | Reopened)
+_INDEX = LineDecoder[Line](StepEntry | FileEntry | Note | fmt.Alert | fmt.WatchEntry | Closed | Reopened)
 _RECORDS = LineDecoder[Line](fmt.ValueLine | CallLine[int] | fmt.SourceLine | StepStart | StepEnd)
 
 
@@ -25,6 +25,7 @@ class ProcessDump:
         self.complete = True
         self.warnings: list[str] = []
         self.alerts: list[fmt.Alert] = []
+        self.watched: list[fmt.WatchEntry] = []
         self.starts: dict[int, StepEntry] = {}
         if not self._read_index():
             if self.complete:
@@ -64,6 +65,8 @@ class ProcessDump:
                 self.complete &= not line.lost
             elif isinstance(line, fmt.Alert):
                 self.alerts.append(line)
+            elif isinstance(line, fmt.WatchEntry):
+                self.watched.append(line)
             closed = isinstance(line, Closed) or (closed and not isinstance(line, Reopened))
         return closed
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from npu_probe.errors import DumpError
 from npu_probe.option_values import numbers
 from npu_probe.storage.folder import FOLDER_PATTERN, process_folders
-from npu_probe.storage.format import HEADER_FILE, Alert, Header
+from npu_probe.storage.format import HEADER_FILE, Alert, Header, WatchEntry
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.records import Record
 
@@ -62,6 +62,12 @@ class Run:
         ours = (process for process in self._processes.values() if isinstance(process, ProcessDump))
         found = (alert for process in ours for alert in process.alerts)
         return sorted(found, key=lambda alert: (alert.step, alert.inherited, alert.rank))
+
+    @property
+    def watched(self) -> list[tuple[int, WatchEntry]]:
+        """The rank and step of each record of a watch, by step."""
+        ours = ((rank, each) for rank, each in sorted(self._processes.items()) if isinstance(each, ProcessDump))
+        return sorted(((rank, entry) for rank, each in ours for entry in each.watched), key=lambda pair: pair[1].step)
 
     def header(self, rank: int | None = None) -> Header:
         """The configuration, library versions, device and numerics flags of a rank; by default the first."""

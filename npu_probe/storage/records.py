@@ -7,7 +7,7 @@ import weakref
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from npu_probe.storage.format import CallLine, Collective, Shard, SourceLine, ValueLine, decode_argument
+from npu_probe.storage.format import WATCH, CallLine, Collective, Shard, SourceLine, ValueLine, decode_argument
 from npu_probe.storage.tensors import TensorSource, rebuild_view, to_torch
 from npu_probe.summary.model import Summary
 
@@ -185,6 +185,11 @@ class Record:
     @property
     def recomputed(self) -> bool:
         return "recomputed" in self.line.flags
+
+    @property
+    def change(self) -> str | None:
+        """What a watch found, if the record is a watch's."""
+        return self.line.arguments.get("change") if WATCH in self.line.flags else None
 
     def matches(self, pattern: str) -> bool:
         """Whether its name, module or operator is this text, or matches it as a glob."""

@@ -83,12 +83,12 @@ class Output:
                 first = found[0]
                 yield Tensor(f"{number:05d}_{safe_name(f'{first.record.name}.{first.value.path}')}", data, found)
 
-    def list_tensor(self, tensor: Tensor, file: str, stored_as: str, **more: str) -> None:
-        dtype = tensor.value.dtype
+    def list_uses(self, uses: list[Use], file: str, stored_as: str, **more: str) -> None:
+        dtype = uses[0].value.dtype
         if stored_as != dtype:
             how = "its raw bytes, flat" if stored_as == "uint8" else f"{stored_as}, with the same values"
             self.notes[f"This format has no {dtype}, so it is written as {how}."] = None
-        for record, side, value in tensor.uses:
+        for record, side, value in uses:
             place = {"rank": record.rank, "step": record.step, "record": record.name, "side": side, "path": value.path}
             kind = {"dtype": dtype, "stored_as": stored_as, "shape": value.shape}
             self._entries.append({"file": file, **more, **place, "module": record.module, "op": record.op, **kind})

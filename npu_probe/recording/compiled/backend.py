@@ -58,7 +58,9 @@ def active_ledger() -> Ledger | None:
 def current_recorder() -> Recorder | None:
     """For code that runs inside a graph: that of the graph's own probe, or else of the active one."""
     execution = Execution.current() or Execution.of_backward()
-    return execution.recorder if execution is not None else Probe.active and Probe.active._recorder
+    if execution is not None:
+        return execution.recorder
+    return None if Probe.active is None else Probe.active._recorder
 
 
 def backend(

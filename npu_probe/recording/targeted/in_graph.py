@@ -31,7 +31,7 @@ def save_in_graph(name: str, value: object, backward: bool) -> None:
 def _flatten(item: Any, path: str, paths: list[str], members: list[Any], depth: int) -> None:
     """As `arguments.split` does, in the Python that Dynamo can follow."""
     if isinstance(item, (list, tuple)) and depth < DEEPEST and not all(map(_is_scalar, item)):
-        inner = list(enumerate(item))
+        inner: list[tuple[Any, Any]] = list(enumerate(item))
     elif isinstance(item, Mapping) and depth < DEEPEST:
         inner = list(item.items())
     elif hasattr(type(item), "__dataclass_fields__") and depth < DEEPEST:
@@ -65,7 +65,11 @@ def _prepare(name: str) -> str | None:
     if compiler.backend_runs_no_python():
         warn(f"save({name!r}, ...) records nothing, because this backend's graphs cannot call Python. Use 'aot_eager'.")
         return None
-    _operator()
+    try:
+        _operator()
+    except (ImportError, AttributeError):
+        warn(f"save({name!r}, ...) records nothing inside compiled code with torch {torch.__version__}. Use 2.13.")
+        return None
     torch.compiler.allow_in_graph(_save)  # type: ignore[no-untyped-call]
     return json.dumps(compiler.line_being_traced())
 
@@ -77,7 +81,7 @@ def _save(name: str, paths: Sequence[str], members: Sequence[Any], backward: boo
     def constant(member: Any) -> Any:
         if isinstance(member, torch.SymInt | torch.SymFloat):
             dtype = torch.int64 if isinstance(member, torch.SymInt) else torch.float64
-            numbers.append(torch.scalar_tensor(member, dtype=dtype, device="cpu"))  # type: ignore[arg-type]
+            numbers.append(torch.scalar_tensor(member, dtype=dtype, device="cpu"))
             return {"number": len(numbers) - 1}
         return list(map(constant, member)) if isinstance(member, list | tuple) else to_json(member)
 
@@ -85,8 +89,8 @@ def _save(name: str, paths: Sequence[str], members: Sequence[Any], backward: boo
     tensors = [(path, each) for path, each in pairs if isinstance(each, torch.Tensor)]
     plain = {path: constant(each) for path, each in pairs if not isinstance(each, torch.Tensor)}
     _call(name, tensors, plain, numbers, "forward", line)
-    for path, tensor in tensors if backward else ():
-        if tensor.requires_grad:
+    for path, tensor in tensors if backward and torch.is_grad_enabled() else ():
+        if tensor.requires_grad and not internals.transforms_active():
             _hook(tensor, f"{name}{path.removeprefix('value')}:grad", line)
 
 
@@ -114,7 +118,9 @@ def _call(
 def _operator() -> Any:
     from npu_probe.recording.compiled import torch_internals as compiler
 
-    return compiler.define_effect("save", _run)
+    operator = compiler.define_effect("save", _run)
+    torch.library.register_vmap(operator, lambda _, __, given, site: (operator(given, site), None))
+    return operator
 
 
 def _run(given: list[torch.Tensor], site: str) -> None:

@@ -43,10 +43,11 @@ class Stages:
         module_path, recomputed = outer.module_path if outer else "", node is not None and phase != "backward"
         caller, thread.frame = thread.frame, outer
         frame = recorder.open_frame(thread, join(module_path, f"({name})"), recomputed)
-        thread.frame, frame.module_path, frame.module = caller, module_path, caller and caller.module
+        thread.frame, frame.module_path, frame.module = caller, module_path, caller.module if caller else None
         frame.id, frame.source, frame.flags = recorder.next_id(), recorder.sources.caller(), internals.autocast_flags()
         call: Call = CallLine(frame.id, "module", phase, frame.path, op, call=frame.call, root=frame.root)
         call.flags, call.thread = (*flags, *frame.flags, *["recomputed"] * recomputed), thread.number
+        call.arguments["name"] = name
         parent = frame.outer and frame.outer.nearest_recorded()
         call.parent = parent.id if parent else None
         if phase == "backward" and parent and parent.path == parent.module_path:

@@ -35,7 +35,8 @@ class Targets:
         self._modules = modules
         self._gradient_hooks: list[Callable[[], None]] = []
         self._traces: list[Callable[[], None]] = []
-        recorder.before_step_ends.append(lambda: _undo_all(self._gradient_hooks))
+        self._hooked: dict[tuple[str, int], torch.Tensor] = {}
+        recorder.before_step_ends += [lambda: _undo_all(self._gradient_hooks), self._hooked.clear]
 
     def install(self) -> Callable[[], None]:
         return lambda: _undo_all(self._traces)
@@ -53,8 +54,12 @@ class Targets:
             record_value(recorder, name, tensors, plain, "forward", frame, source)
         for path, tensor in tensors if backward else ():
             if tensor.requires_grad and not internals.transforms_active():
-                hook = functools.partial(self._record_gradient, name + path.removeprefix("value"), frame, source)
-                self._gradient_hooks.append(tensor.register_hook(hook).remove)
+                own_name = name + path.removeprefix("value")
+                if self._hooked.get((own_name, id(tensor))) is not tensor:  # a parameter is saved in each micro-batch
+                    hook = functools.partial(self._record_gradient, own_name, frame, source)
+                    self._gradient_hooks.append(tensor.register_hook(hook).remove)
+                    if isinstance(tensor, nn.Parameter):
+                        self._hooked[own_name, id(tensor)] = tensor
 
     @internals.hide_from_dynamo(callees_too=True)
     def _record_gradient(self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor) -> None:
@@ -109,8 +114,9 @@ def record_value(
         outer = frame.nearest_recorded()
         call.module, call.call, call.flags = frame.path, frame.call, frame.flags
         call.parent = recorder.backward_id(frame) if phase == "backward" else outer.id if outer else None
-        if frame.recomputed and phase == "forward":
-            call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
+    is_recomputed = frame.recomputed if frame is not None else False
+    if phase == "forward" and (is_recomputed or (internals.current_node() is not None and torch.is_grad_enabled())):
+        call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")
     role = "gradient" if phase == "backward" else "activation"
     read = recorder.values.read_apart if is_fresh else recorder.values.read
     call.inputs = call.outputs = [(path, read(tensor, role, _IN_FULL), role, False) for path, tensor in tensors]

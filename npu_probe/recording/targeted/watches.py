@@ -162,9 +162,13 @@ class Watches:
         """A collective's result arrives while other operators run."""
         if watch.collective is None:
             self._look(watch, site, fmt.BETWEEN_OPERATORS)
-        elif (work := watch.collective[1]) is None or work.is_completed():
-            if self._look(watch, watch.collective[0], fmt.DECLARED_WRITE) or work is not None:
-                watch.collective = None
+            return
+        launch, work = watch.collective
+        if work is None:
+            watch.collective = None if self._look(watch, launch, fmt.DECLARED_WRITE) else watch.collective
+        elif work.is_completed():
+            watch.collective = None
+            self._look(watch, launch, fmt.DECLARED_WRITE)
 
     def _look(self, watch: Watch, site: Site, change: str) -> bool:
         """Returns whether it has changed."""
@@ -212,6 +216,7 @@ class Watches:
         call: Call = fmt.CallLine(self._recorder.next_id(), "value", at.phase, at.module, at.op, name=watch.name)
         call.call, call.root, call.thread, call.flags = at.call, at.root, at.thread, (fmt.WATCH,)
         call.arguments = {"change": change}
+        self._recorder.writer.index(fmt.WatchEntry(watch.name, change, self._recorder.step))
         return call
 
     def _report_quiet(self, watch: Watch) -> None:

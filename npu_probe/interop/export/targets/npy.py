@@ -18,7 +18,7 @@ def write(steps: Steps, output: Output) -> None:
             name, array = f"{step_folder(records[0])}/{tensor.name}.npy", _array(tensor)
             with output.create(name) as file:
                 np.save(file, array, allow_pickle=False)
-            output.list_tensor(tensor, name, array.dtype.name)
+            output.list_uses(tensor.uses, name, array.dtype.name)
 
 
 def _array(tensor: Tensor) -> np.ndarray[Any, Any]:

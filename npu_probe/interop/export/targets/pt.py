@@ -12,4 +12,4 @@ def write(steps: Steps, output: Output) -> None:
             name, value = f"{step_folder(records[0])}/{tensor.name}.pt", tensor.value
             with output.create(name) as file:
                 torch.save(to_torch(tensor.data, value.dtype, value.shape), file)
-            output.list_tensor(tensor, name, value.dtype)
+            output.list_uses(tensor.uses, name, value.dtype)

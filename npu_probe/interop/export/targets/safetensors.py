@@ -20,7 +20,7 @@ def write(steps: Steps, output: Output) -> None:
                 dtype, shape = tensor.value.dtype, tensor.value.shape
                 dtype, shape = (dtype, shape) if _is_supported(dtype) else ("uint8", (tensor.data.size,))
                 entries[tensor.name] = to_torch(tensor.data, dtype, shape)
-                output.list_tensor(tensor, name, dtype, key=tensor.name)
+                output.list_uses(tensor.uses, name, dtype, key=tensor.name)
             with output.create(name) as file:
                 file.write(save(entries))
 
