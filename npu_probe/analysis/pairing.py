@@ -50,9 +50,9 @@ def pair_records(target: Sequence[Record], reference: Sequence[Record]) -> Pairi
             _pair_inside(mine, other, pairing)
     by_name = {record.name: record for record in reference if record.kind in ("value", "metric")}
     pairing.sure |= {r: by_name[r.name] for r in target if r.kind in ("value", "metric") and r.name in by_name}
-    for mine, other in pairing.sure.items():
-        if mine.line.kind == "module" and (is_stage(mine) or is_described(mine)):
-            match_ports(mine, other)
+    for record, partner in pairing.sure.items():
+        if record.line.kind == "module" and (is_stage(record) or is_described(record)):
+            match_ports(record, partner)
     if any(map(in_graph, (*target, *reference))):
         _pair_compiled(target, reference, pairing)
     return pairing

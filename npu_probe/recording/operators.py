@@ -25,6 +25,8 @@ from npu_probe.recording.targeted.edges import Edges
 from npu_probe.recording.targeted.watches import Watches, Watching
 from npu_probe.storage.format import CallLine
 
+_DETACH = "aten.detach.default"
+
 
 class OpenCall(msgspec.Struct, gc=False):
     call: Call | None  # None if it is not selected; its writes still count
@@ -105,7 +107,7 @@ class OperatorMode(internals.TorchDispatchMode):
                 for stage in opened.stages:
                     written = [tensor for _, tensor in opened.written]
                     made = [tensor for tensor in _tensors_in(result) if not any(tensor is each for each in written)]
-                    stage.note_results(made, are_new=not facts.is_view)
+                    stage.note_results(made, are_new=not facts.is_view, are_detached=facts.name == _DETACH)
                     stage.note_writes(written)
                 if opened.watching is not None:
                     self._watches.after(opened.watching, _tensors_in(result), work)
@@ -165,7 +167,8 @@ class OperatorMode(internals.TorchDispatchMode):
         to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
         opened = OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
         if thread.stages:
-            opened.stages, unread = thread.stages, overwritten | (frozenset() if facts.is_view else facts.glanced)
+            is_reshaped = facts.is_view and facts.name != _DETACH
+            opened.stages, unread = thread.stages, overwritten | (frozenset() if is_reshaped else facts.glanced)
             read = _tensors_in([argument for name, argument in arguments if name not in unread])
             for stage in thread.stages:
                 stage.note_reads(read)

@@ -1,6 +1,9 @@
 """The folder that an export fills, and its manifest."""
 
+import itertools
+import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -45,6 +48,20 @@ def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[-80:].strip(".") or "_"
 
 
+class Names:
+    """Safe names that differ from each other, also where a file system ignores case."""
+
+    def __init__(self, *reserved: str) -> None:
+        self._taken = {name.lower() for name in reserved}
+
+    def new(self, text: str) -> str:
+        stem = re.sub(r"(?i)^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", "_", safe_name(text))  # Windows keeps these
+        candidates = (f"{stem}_{number}" if number > 1 else stem for number in itertools.count(1))
+        name = next(each for each in candidates if each.lower() not in self._taken)
+        self._taken.add(name.lower())
+        return name
+
+
 def step_folder(record: Record) -> str:
     return f"rank{record.rank}/step{record.step}"
 
@@ -66,20 +83,38 @@ class Output:
         self.files += 1
         return path.open("xb")
 
+    def link(self, name: str, existing: str) -> None:
+        """A hard link, or a copy where the file system has none."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(self.folder / existing, path)
+            self.files += 1
+        except OSError:
+            with (self.folder / existing).open("rb") as source, self.create(name) as copy:
+                shutil.copyfileobj(source, copy)
+
+    def read(self, content: Content) -> Bytes | None:
+        """None, and a remark, if the dump lacks its bytes."""
+        try:
+            data = content.raw()
+        except DumpError as error:
+            self.problems[str(error)] = None
+            return None
+        self.unsaved += data is None
+        return data
+
+    def write_json(self, name: str, content: object) -> None:
+        with self.create(name) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(content), indent=1))
+
     def tensors(self, records: list[Record]) -> Iterator[Tensor]:
         """Each saved value once, however many records use it."""
         uses: dict[Content, list[Use]] = {}
         for use in uses_in(records):
             uses.setdefault(use.value.content, []).append(use)
         for number, (content, found) in enumerate(uses.items()):
-            try:
-                data = content.raw()
-            except DumpError as error:
-                self.problems[str(error)] = None
-                continue
-            if data is None:
-                self.unsaved += 1
-            else:
+            if (data := self.read(content)) is not None:
                 first = found[0]
                 yield Tensor(f"{number:05d}_{safe_name(f'{first.record.name}.{first.value.path}')}", data, found)
 
@@ -95,5 +130,4 @@ class Output:
 
     def write_manifest(self, **about: Any) -> None:
         manifest = {**about, "notes": [*self.notes], "problems": [*self.problems], "values": self._entries}
-        with self.create(MANIFEST) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
+        self.write_json(MANIFEST, manifest)

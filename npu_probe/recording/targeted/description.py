@@ -53,9 +53,8 @@ class Description:
             raise self._error(f"`stages` must be a list of one or more dicts, such as {_EXAMPLE}.")
         self.args: Sequence[Any] = args
         for number, stage in enumerate(stages):
-            self._where = (
-                f"Kernel {kernel!r}, stage {stage.get('name', number) if isinstance(stage, Mapping) else number!r}"
-            )
+            label = stage.get("name", number) if isinstance(stage, Mapping) else number
+            self._where = f"Kernel {kernel!r}, stage {label!r}"
             self._add(stage)
         self.unused = [position for position in range(len(args)) if position not in self._held]
 
@@ -90,7 +89,8 @@ class Description:
             ):
                 shown = "a tensor" if isinstance(position, torch.Tensor) else repr(position)
                 raise self._error(
-                    f"{shown} is no position among the {len(self.args)} arguments. Give one from 0 to {len(self.args) - 1}."
+                    f"{name!r} is bound to {shown}, which is no position among the {len(self.args)} arguments. "
+                    "Count them from 0."
                 )
             if not isinstance(argument := self.args[int(position)], torch.Tensor):
                 raise self._error(

@@ -37,13 +37,14 @@ class Edges:
             elif memory not in self._own and (key := (memory, geometry_of(tensor))) not in self.inputs:
                 self.inputs[key] = self._read(tensor)
 
-    def note_results(self, tensors: Iterable[torch.Tensor], are_new: bool) -> None:
-        """Unless `are_new`, they are views, and the rest of their memory may not be the stage's."""
+    def note_results(self, tensors: Iterable[torch.Tensor], are_new: bool, are_detached: bool) -> None:
+        """Unless `are_new`, they are views. Autograd itself detaches the results that it keeps for backward."""
         for tensor in filter(has_storage, tensors):
             memory = self._memories.of(tensor.untyped_storage())
             if are_new:
                 self._own.add(memory)
             self._note(tensor, memory)
+            self._made[id(tensor)].is_used = are_detached
 
     def note_writes(self, tensors: Iterable[torch.Tensor]) -> None:
         """A write through a view that is soon gone, as in `out[:2] = x`, changes its base."""
@@ -62,5 +63,9 @@ class Edges:
         alive = [(made, tensor) for made in self._made.values() if (tensor := made.tensor()) is not None]
         final = {made.memory for made, _ in alive if not made.is_used}
         inner = (self._own | self._written) - final
-        kept = [(made, tensor) for made, tensor in alive if not made.is_used or made.memory in inner]
+        kept = {
+            (made.memory, geometry_of(tensor)): (made, tensor)
+            for made, tensor in alive
+            if not made.is_used or made.memory in inner
+        }.values()
         return [(f"{'inner' if made.is_used else 'output'}.{n}", tensor) for n, (made, tensor) in enumerate(kept)]

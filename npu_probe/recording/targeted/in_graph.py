@@ -70,7 +70,7 @@ def _prepare(name: str) -> str | None:
     except (ImportError, AttributeError):
         warn(f"save({name!r}, ...) records nothing inside compiled code with torch {torch.__version__}. Use 2.13.")
         return None
-    torch.compiler.allow_in_graph(_save)  # type: ignore[no-untyped-call]
+    torch.compiler.allow_in_graph(_save)
     return json.dumps(compiler.line_being_traced())
 
 
@@ -81,7 +81,7 @@ def _save(name: str, paths: Sequence[str], members: Sequence[Any], backward: boo
     def constant(member: Any) -> Any:
         if isinstance(member, torch.SymInt | torch.SymFloat):
             dtype = torch.int64 if isinstance(member, torch.SymInt) else torch.float64
-            numbers.append(torch.scalar_tensor(member, dtype=dtype, device="cpu"))
+            numbers.append(torch.scalar_tensor(member, dtype=dtype, device="cpu"))  # type: ignore[arg-type]
             return {"number": len(numbers) - 1}
         return list(map(constant, member)) if isinstance(member, list | tuple) else to_json(member)
 
