@@ -19,6 +19,8 @@ from npu_probe.analysis.stages import is_described
 from npu_probe.storage.format import DEFERRED, REGION
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Content, Record, Value
+from npu_probe.summary.model import has_only_statistics
+from npu_probe.summary.nonfinite import counts as counts_of
 
 Cause = tuple[str, str]  # a stable code, and a sentence
 
@@ -143,6 +145,9 @@ class Explainer:
         if finding.difference.special != "nonfinite" or (finding.at_input and record is finding.record):
             return None
         made = next((each for each in record.outputs if _nonfinite([each])), value)
+        if any(has_only_statistics(each.content.summary) for each in (made, other)):
+            mine, theirs = (counts_of([each.content.summary]) or "no NaN or Inf" for each in (made, other))
+            return "nonfinite", f"It gave {mine}; the reference has {theirs}."
         if made.inf_count and not made.nan_count and not other.inf_count:
             return "overflow", f"{made.inf_count} elements overflowed {made.dtype}; the reference's are finite."
         counts = f"{made.nan_count} NaN and {made.inf_count} Inf"

@@ -7,15 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.analysis.arrays import CHUNK, elements
-from npu_probe.analysis.precision import is_discrete
+from npu_probe.analysis.precision import UNITS, is_discrete
 from npu_probe.errors import DumpError
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW
-from npu_probe.summary.model import SKETCH_FLOOR, Summary, sketch_distance
+from npu_probe.summary.model import SKETCH_FLOOR, Summary, has_only_statistics, sketch_distance
 
 _SURELY_A_MASK = -1e8
+_SUMMING_ERROR = 1e-5  # of a float32 norm over 2**16 elements
 _FLOAT16_MASK = (-65700.0, -65300.0)  # float16's minimum, give or take a score
+ONLY_STATISTICS_GAP = (
+    "msprobe's statistics (min, max, mean, norm) can show that two tensors differ, but not that they agree: they miss "
+    "elements in the wrong order, flipped signs and most small errors. So errors are lower bounds, and a fault can lie "
+    "before the call that is named. Dump with its task 'tensor', or record both runs with npu_probe."
+)
 
 
 class Difference(NamedTuple):
@@ -75,6 +81,9 @@ class Differences:
         a, b = target.summary, reference.summary
         if a.fingerprint is not None and a.fingerprint == b.fingerprint and mine.dtype == theirs.dtype:
             return IDENTICAL
+        if has_only_statistics(a) or has_only_statistics(b):
+            self.problems[ONLY_STATISTICS_GAP] = None
+            return _from_statistics(target, reference)
         if a.nan_count is None or b.nan_count is None:
             bits_differ = a.fingerprint is not None and b.fingerprint is not None and mine.dtype == theirs.dtype
             return Difference(1.0, 1.0) if bits_differ else None
@@ -168,6 +177,27 @@ def _squares(a: NDArray[np.float64], b: NDArray[np.float64], masks: bool, unit: 
     a, b = a / unit, b / unit
     with np.errstate(over="ignore"):
         return [float(np.einsum("i,i->", each, each)) for each in (a - b, a, b)]
+
+
+def _from_statistics(target: Content, reference: Content) -> Difference | None:
+    """A lower bound. The other tool sums in the tensor's own dtype, so that much proves nothing."""
+    a, b, size = target.summary, reference.summary, target.size
+    if a.nan_count is None or b.nan_count is None:
+        return None
+    if bool(a.nan_count) != bool(b.nan_count):
+        return _special("nonfinite")
+    if a.nan_count or _has_mask(a) or _has_mask(b) or (a.inf_count and b.inf_count):
+        return None
+    if a.inf_count or b.inf_count:
+        return _special("nonfinite")
+    rough = (UNITS.get(each.line.dtype, 0.0) for each in (target, reference) if has_only_statistics(each.summary))
+    slack = 2 * max(rough) + _SUMMING_ERROR * math.sqrt(1 + size / 2**16)
+    norm = b.norm or a.norm or max(_largest(b), _largest(a)) * math.sqrt(size)
+    bounds = [abs(x - y) for x, y in ((a.min, b.min), (a.max, b.max)) if x is not None and y is not None]
+    for x, y, weight in ((a.norm, b.norm, 1.0), (a.mean, b.mean, math.sqrt(size))):
+        if x is not None and y is not None:
+            bounds.append(abs(x - y) * weight - slack * norm)
+    return _relative(max(0.0, *bounds), norm, norm, exact=False) if bounds else None
 
 
 def _from_sketches(target: Content, reference: Content) -> Difference | None:

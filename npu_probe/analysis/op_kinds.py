@@ -20,9 +20,10 @@ _CURVES = {"exp", "erf", "tanh"}  # with one of these, a sum or quotient is an a
 
 @functools.cache
 def base_name(op: str) -> str:
-    """`aten._foreach_add_.List` and `aten.add.Tensor` are both `add`."""
+    """`aten._foreach_add_.List` and `aten.add.Tensor` are both `add`, and so is msprobe's `Tensor.__add__`."""
     parts = op.split(".")
-    return parts[1].strip("_").removeprefix("foreach_") if len(parts) == 3 else op
+    is_operator = len(parts) == 3 or (len(parts) == 2 and op[0].isupper())
+    return parts[1].strip("_").removeprefix("foreach_") if is_operator else op
 
 
 def is_transparent(record: Record) -> bool:
@@ -32,7 +33,9 @@ def is_transparent(record: Record) -> bool:
 @functools.cache
 def _only_moves(op: str) -> bool:
     """A user's operator may be called anything."""
-    return base_name(op) in _TRANSPARENT and (op.startswith(("aten.", "prims.", "npu.")) or op == base_name(op))
+    return base_name(op) in _TRANSPARENT and (
+        op.startswith(("aten.", "prims.", "npu.", "Tensor.", "Torch.")) or op == base_name(op)
+    )
 
 
 def inputs_read(record: Record) -> list[Value]:

@@ -41,7 +41,7 @@ def is_dominated(value: Value) -> bool:
 
 def is_reordered(finding: Finding, unit: float) -> bool:
     a, b = finding.value, finding.reference
-    if not a.norm or not b.norm or a.shape != b.shape:
+    if not a.norm or not b.norm or a.shape != b.shape or not (a.content.summary.sketch and b.content.summary.sketch):
         return False
     tolerance = 4 * (finding.input_error + unit)
     largest = max(abs(b.min or 0), abs(b.max or 0))

@@ -21,7 +21,7 @@ def is_described(record: Record) -> bool:
 
 def drop_boundaries(records: Sequence[Record]) -> list[str]:
     """Arguments that no stage uses may be scratch space, so they are not judged. Returns notes that say so."""
-    notes = {}
+    notes: dict[str, None] = {}
     for record in filter(is_described, records):
         if any(value.path.startswith(fmt.BOUNDARY) for value in record.inputs):
             notes[f"The arguments of {record.module} that no stage uses were not judged."] = None
@@ -77,7 +77,7 @@ def _nearest(named: list[Value], others: list[Value], differences: Differences, 
     """Inputs come in any order, and one that is wrong shows in the results too."""
     partners = _same_names(named, others, by_name)
     pairs = [(value, other) for value in named for other in others if _form(value) == _form(other)]
-    for value, other in sorted(pairs, key=lambda pair: _distance(*pair, differences)):
+    for value, other in sorted(pairs, key=lambda pair: _distance(pair[0], pair[1], differences)):
         if other not in partners and value not in partners.values():
             partners[other] = value
     return partners

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
+from npu_probe.analysis.across_tools import ACROSS_TOOLS_NOTE, at_module_level, is_across_tools
 from npu_probe.analysis.blame import Blame
 from npu_probe.analysis.causes import Explainer
 from npu_probe.analysis.compiled import excuse_unseen
@@ -19,7 +20,7 @@ from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
 from npu_probe.analysis.stages import drop_boundaries, is_stage
 from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
-from npu_probe.storage.format import Header
+from npu_probe.storage.format import FORMAT_NAME, Header
 from npu_probe.storage.records import Record
 
 
@@ -55,7 +56,10 @@ def compare_step(
     (target, watches), (reference, their_watches) = set_watches_aside(target), set_watches_aside(reference)
     notes = [*drop_boundaries([*target, *reference]), *[WATCH_NOTE] * bool(watches or their_watches)]
     dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
-    if headers[0].config.get("level") != headers[1].config.get("level"):
+    if is_across_tools(headers):
+        target, reference = at_module_level(target, reference, headers)
+        notes.append(ACROSS_TOOLS_NOTE)
+    elif headers[0].config.get("level") != headers[1].config.get("level"):
         target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
     pairing, differences = pair_records(target, reference), Differences()
     dtype = max(dtypes, key=UNITS.__getitem__)
@@ -86,7 +90,8 @@ def compare_step(
     strays = stray_writes(watches, their_watches)
     found, arisen = [*strays, *culprits.values()], [Arising((0, 0, 0), False, False)] * len(strays) + arisen
     result = StepResult(found, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen, notes)
-    result.unsettled = [record.name for record in judge.unsettled]
+    if all(header.format == FORMAT_NAME for header in headers):  # the advice is to capture both again
+        result.unsettled = [record.name for record in judge.unsettled]
     if detailed:
         result.judgements = {record.name: judgement for record, judgement in judge.judgements.items()}
         result.pairs = {mine.name: theirs.name for mine, theirs in partners.items()}

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,7 +46,7 @@ def open_tables(csv_path: File | None, xlsx_path: File | None) -> Iterator[list[
     with contextlib.ExitStack() as stack:
         writers = [
             stack.enter_context(opener(stack.enter_context(output_file(path))))
-            for path, opener in ((csv_path, _csv), (xlsx_path, _xlsx))
+            for path, opener in ((csv_path, _csv), (xlsx_path, workbook))
             if path is not None
         ]
         yield [Tables(writers)] if writers else []
@@ -86,7 +86,7 @@ def _csv(file: BinaryIO) -> Iterator[WriteRow]:
 
 
 @contextlib.contextmanager
-def _xlsx(file: BinaryIO) -> Iterator[WriteRow]:
+def workbook(file: BinaryIO, columns: Sequence[str] = COLUMNS) -> Iterator[WriteRow]:
     try:
         import xlsxwriter
     except ImportError:
@@ -95,13 +95,13 @@ def _xlsx(file: BinaryIO) -> Iterator[WriteRow]:
         tempfile.TemporaryDirectory() as scratch,
         xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}) as book,
     ):
-        sheets = _Sheets(book)
+        sheets = _Sheets(book, columns)
         yield sheets.write
 
 
 class _Sheets:
-    def __init__(self, book: Any) -> None:
-        self._book = book
+    def __init__(self, book: Any, columns: Sequence[str]) -> None:
+        self._book, self._columns = book, columns
         self._bold = book.add_format({"bold": True})
         self._fills = {"culprit": book.add_format({"bg_color": "#FFC7CE"})}
         self._begin()
@@ -109,7 +109,7 @@ class _Sheets:
     def write(self, row: list[Cell]) -> None:
         if self._row == SHEET_ROWS:
             self._begin()
-        fill = self._fills.get(str(row[COLUMNS.index("call_result")]))
+        fill = self._fills.get(str(dict(zip(self._columns, row, strict=True)).get("call_result")))
         for column, cell in enumerate(row):
             if isinstance(cell, int | float) and math.isfinite(cell):
                 self._sheet.write_number(self._row, column, cell, fill)
@@ -126,8 +126,8 @@ class _Sheets:
     def _begin(self) -> None:
         number = len(self._book.worksheets()) + 1
         self._sheet, self._row = self._book.add_worksheet("values" if number == 1 else f"values {number}"), 1
-        self._sheet.write_row(0, 0, COLUMNS, self._bold)
+        self._sheet.write_row(0, 0, self._columns, self._bold)
         self._sheet.freeze_panes(1, 3)
-        self._sheet.autofilter(0, 0, SHEET_ROWS - 1, len(COLUMNS) - 1)
-        for column, name in enumerate(COLUMNS):
+        self._sheet.autofilter(0, 0, SHEET_ROWS - 1, len(self._columns) - 1)
+        for column, name in enumerate(self._columns):
             self._sheet.set_column(column, column, _WIDTHS.get(name, max(len(name) + 4, 12)))

@@ -3,10 +3,14 @@
 from npu_probe.ascend.torchair_dump import set_fx_dump_config, set_ge_dump_config
 from npu_probe.compat.debugger import PrecisionDebugger, module_dump, module_dump_end
 from npu_probe.compat.seeding import seed_all
+from npu_probe.compat.single_comparator import SingleComparator
+from npu_probe.compat.single_save import SingleSave
 from npu_probe.errors import ProbeError
 
 __all__ = [
     "PrecisionDebugger",
+    "SingleComparator",
+    "SingleSave",
     "module_dump",
     "module_dump_end",
     "seed_all",
@@ -17,8 +21,6 @@ __all__ = [
 _REPLACEMENTS = {
     "AclGraphDumper": "Record inside `npu_probe.capture`.",
     "PrecisionChecker": "Record with `torch.compile(model, backend='npu_probe')`, and compare with an eager dump.",
-    "SingleComparator": "Use `npu_probe.compare`.",
-    "SingleSave": "Use `npu_probe.save` inside `npu_probe.capture(level='debug')`.",
     "TrainerMon": "Use `npu_probe.monitor(model, optimizer, folder)`.",
     "TrainerMonitorV2": "Use `npu_probe.monitor(model, optimizer, folder)`.",
     "acl_save": "Use `npu_probe.save`.",

@@ -35,6 +35,7 @@ class Stored:
     reason: str | None = None  # why there is no `read`
     summary: Summary | None = None  # the format's own statistics, where it has no bytes
     maybe_bfloat16: bool = False  # the format writes bfloat16 as float32
+    parameter: str | None = None  # its full name, if it is one
 
 
 @dataclass(eq=False)
@@ -48,6 +49,12 @@ class Call:
     kind: str = "op"
     parent: Call | None = None
     input_role: str = "activation"
+    phase: str = "forward"
+    source: tuple[str, int, str] | None = None  # file, line and code
+    forward: Call | None = None
+    flags: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()
+    is_node: bool = True  # `module` names it alone. Otherwise it shares the module call that `parent` stands for
 
 
 def unknown_inputs() -> dict[str, Stored]:

@@ -49,11 +49,13 @@ def make_run(
     describe: Callable[[T, Remarks], Iterable[Call]],
     limits: Iterable[str],
     world_size: int = 0,
+    config: Mapping[str, Any] | None = None,
 ) -> Run:
     """`describe` lists a step's calls in order of completion. `limits` say what the format cannot show."""
     processes: dict[int, ForeignProcess[Any]] = {}
     for rank, steps in steps_of_ranks.items():
         header = Header(title, FORMAT_VERSION, SUMMARY_VERSION, "", rank, max(world_size, len(steps_of_ranks)))
+        header.config = dict(config or {})
         processes[rank] = ForeignProcess(header, steps, describe, list(limits))
     return Run(folder, processes, [rank for rank in range(min(world_size, 2**20)) if rank not in processes])
 

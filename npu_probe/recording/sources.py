@@ -1,5 +1,6 @@
 """Finds the user's source line behind a call."""
 
+import contextlib
 import itertools
 import linecache
 import os
@@ -11,7 +12,7 @@ import torch
 from npu_probe.storage.format import SourceLine
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, _OUR_FOLDER)
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, _OUR_FOLDER, contextlib.__file__)
 _DEMO_FOLDER = f"{_OUR_FOLDER}demo{os.sep}"
 _LONGEST_CODE = 200
 

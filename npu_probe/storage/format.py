@@ -9,6 +9,7 @@ from npu_probe.summary.model import Summary
 
 FORMAT_NAME = "npu_probe"
 FORMAT_VERSION = 1
+MSPROBE = "msprobe dump"  # the `format` of a run that was read from one
 HEADER_FILE = "run.json"
 INDEX_FILE = "index.jsonl"
 RECORD_KINDS = frozenset({"module", "op", "value", "metric"})

@@ -9,6 +9,7 @@ SUMMARY_VERSION = 1
 
 # The distance between two sketches of equal values that summation order can cause, relative to `sketch_norm`.
 SKETCH_FLOOR = 4e-6
+ONLY_STATISTICS = "the dump has only four statistics of it, and does not count NaN or Inf"
 
 
 class Summary(msgspec.Struct, omit_defaults=True, gc=False):
@@ -27,6 +28,11 @@ class Summary(msgspec.Struct, omit_defaults=True, gc=False):
     masked_count: int = 0  # finite elements left out of the sketch
     left_out: str | None = None  # hash of the positions of all elements left out of the sketch
     reason: str | None = None  # why a field is missing
+
+
+def has_only_statistics(summary: Summary) -> bool:
+    """As in msprobe's dumps. There, a count of 1 stands for at least one."""
+    return summary.reason == ONLY_STATISTICS
 
 
 def sketch_vector(summary: Summary) -> NDArray[np.float64] | None:

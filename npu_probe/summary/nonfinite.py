@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from npu_probe.summary.model import Summary
+from npu_probe.summary.model import Summary, has_only_statistics
 
 _POLES = ("log", "div", "reciprocal", "rsqrt", "atanh")
 
 
 def counts(summaries: Iterable[Summary]) -> str:
     nans = infs = 0
+    is_counted = True
     for summary in summaries:
+        is_counted &= not has_only_statistics(summary)
         nans, infs = nans + (summary.nan_count or 0), infs + (summary.inf_count or 0)
-    return " and ".join(f"{count:,} {kind}" for count, kind in ((nans, "NaN"), (infs, "Inf")) if count)
+    return " and ".join(
+        f"{count:,} {kind}" if is_counted else kind for count, kind in ((nans, "NaN"), (infs, "Inf")) if count
+    )
 
 
 def is_intended(op: str, inputs: Sequence[Summary], result: Summary, arguments: Iterable[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import torch
 
 
@@ -55,7 +56,7 @@ class Mlp(torch.nn.Module):
             with probe.stage("down"):
                 return a @ self.w2.T
         h, a, y = (torch.empty_like(x) for _ in range(3))
-        args = (x, self.w1.detach(), self.w2.detach(), h, a, y, torch.full((4,), len(self._fault) / 2), self._fault)
+        args = (x, self.w1.detach(), self.w2.detach(), h, a, y, torch.from_numpy(np.random.rand(4)), self._fault)
         with probe.kernel("mlp", STAGES, args):
             fused_mlp(*args)
         return y

@@ -1,24 +1,19 @@
 """torchair's and npugraph_ex's FX dumps: a .npy file for each argument and result of each node."""
 
-import functools
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.lib import format as npy
-
 from npu_probe.errors import DumpError
-from npu_probe.interop.calls import Call, Remarks, Stored, broken, lost, read_elements
+from npu_probe.interop.calls import Call, Remarks, lost
 from npu_probe.interop.foreign import BY_NAME, claim, make_run, rank_of, renumbering, renumbering_notes, world_size_in
+from npu_probe.interop.npy_files import describe_npy, read_header, read_small
 from npu_probe.interop.schemas import parameters
 from npu_probe.storage.format import encode_float
 from npu_probe.storage.reader import Run
-from npu_probe.storage.tensors import Bytes
 
 TITLE = "FX dump"
 PATTERN = re.compile(
@@ -87,9 +82,9 @@ def _add(call: Call, file: _File, made: set[bytes], remarks: Remarks) -> None:
     path = ".".join(map(str, ("output", *file.place) if is_result else (name, *file.place[1:])))
     ports = call.outputs if is_result else call.inputs
     try:
-        header = _read_header(file.path)
+        header = read_header(file.path)
         size = math.prod(header.shape) * header.dtype.itemsize
-        small = None if header.dtype.hasobject or size > _LONGEST_ARGUMENT else _read_small(file.path)
+        small = None if header.dtype.hasobject or size > _LONGEST_ARGUMENT else read_small(file.path)
     except DumpError as error:
         ports[path] = lost(error, remarks)
         return
@@ -102,49 +97,10 @@ def _add(call: Call, file: _File, made: set[bytes], remarks: Remarks) -> None:
     elif small is not None and not is_result and (not takes_tensors or (is_number and small.tobytes() not in made)):
         call.arguments[path] = _plain(small.tolist())
     else:
-        read = functools.partial(_read_tensor, file.path, header)
-        ports[path] = Stored(header.dtype.name, header.shape, read, maybe_bfloat16=True)
+        ports[path] = describe_npy(file.path)
 
 
 def _plain(item: Any) -> Any:
     if isinstance(item, list):
         return [_plain(member) for member in item]
     return encode_float(item) if isinstance(item, float) else str(item) if isinstance(item, complex) else item
-
-
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype[Any]
-    offset: int
-
-
-def _read_header(path: Path) -> _Header:
-    try:
-        with path.open("rb") as file:
-            if npy.read_magic(file) != (1, 0):  # later versions are for huge headers, which no tensor has
-                raise ValueError("it is not in version 1 of the .npy format")
-            header = _Header(*npy.read_array_header_1_0(file), file.tell())
-            left = os.fstat(file.fileno()).st_size - header.offset
-    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
-        raise broken(path, error) from None
-    size = math.prod(header.shape) * header.dtype.itemsize
-    if min(header.shape, default=0) < 0 or (not header.dtype.hasobject and size > left):
-        raise broken(path, f"it is too short for the {header.dtype}{list(header.shape)} that its header announces")
-    if header.dtype.name in ("float128", "complex256"):
-        raise broken(path, f"no tensor has the dtype {header.dtype}")
-    return header
-
-
-def _read_small(path: Path) -> np.ndarray[Any, Any]:
-    try:
-        array: np.ndarray[Any, Any] = np.load(path, allow_pickle=False)
-    except (OSError, ValueError, OverflowError) as error:
-        raise broken(path, error) from None
-    return array
-
-
-def _read_tensor(path: Path, header: _Header) -> Bytes:
-    data = read_elements(path, header.offset, header.dtype.name, header.shape).view(header.dtype)
-    array = data.reshape(header.shape, order="F" if header.fortran_order else "C")
-    return np.ascontiguousarray(array, header.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
