@@ -19,10 +19,8 @@ class Slot(NamedTuple):
 
     @classmethod
     def of(cls, match: re.Match[str]) -> "Slot":
-        micro, key = match["micro"] and int(match["micro"]), match["key"] and unquote(match["key"])
-        return cls(
-            unquote(match["tag"]), int(match["step"]), int(match["rank"]), micro if match["micro"] else None, key
-        )
+        micro, key = int(match["micro"]) if match["micro"] else None, unquote(match["key"]) if match["key"] else None
+        return cls(unquote(match["tag"]), int(match["step"]), int(match["rank"]), micro, key)
 
     @property
     def order(self) -> tuple[object, ...]:

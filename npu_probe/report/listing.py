@@ -11,6 +11,7 @@ from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
+from npu_probe.summary.nonfinite import counts
 
 
 def overview(run: Run) -> Iterator[str]:
@@ -60,8 +61,7 @@ def record_details(record: Record) -> Iterator[str]:
 
 def _brief(value: Value) -> str:
     facts = value.status if value.norm is None else f"norm {value.norm:.5g}"
-    counts = "".join(f", {n} {what}" for n, what in ((value.nan_count, "NaN"), (value.inf_count, "Inf")) if n)
-    return f"{value.dtype}{list(value.shape)} {facts}{counts}"
+    return f"{value.dtype}{list(value.shape)} {', '.join(filter(None, (facts, counts([value.content.summary]))))}"
 
 
 def _full(value: Value) -> str:

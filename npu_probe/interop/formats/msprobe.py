@@ -162,7 +162,7 @@ class _Step:
                     call.parent = calls.get(_in_phase(outer.name, "backward"))
 
     def _sources(self) -> dict[str, tuple[str, int, str]]:
-        found = {}
+        found: dict[str, tuple[str, int, str]] = {}
         for names, frames in self._beside("stack.json", "calls have no source lines").values():
             matches = (_FRAME.fullmatch(str(frame)) for frame in frames or ())
             if users := next((each for each in matches if each and not _LIBRARY.search(each["file"])), None):
