@@ -27,7 +27,7 @@ def at_module_level(
     has_values = any(record.kind == "value" for record in theirs)
     has_modules = any(record.kind == "module" for record in theirs) or not has_values
     shared = _shared_parameters(ours)
-    theirs = _kept(theirs, lambda record: record.kind != "op" and "raised" not in record.flags)
+    theirs = _kept(theirs, lambda record: record.kind != "op" and _has_counterpart(record))
     ours = _kept(
         ours,
         lambda record: (
@@ -46,14 +46,27 @@ def _is_module(record: Record) -> bool:
     return record.phase != "optimizer" and "raised" not in record.flags and not {"(", "#"} & {*record.module}
 
 
+def _has_counterpart(record: Record) -> bool:
+    """We have no backward record of a module that hands its input on, nor one for a tied weight's gradient."""
+    if record.kind != "module" or record.phase == "forward":
+        return "raised" not in record.flags
+    forward = record.forward
+    given = [value.content.summary for value in forward.inputs] if forward else []
+    return forward is not None and not all(value.content.summary in given for value in forward.outputs)
+
+
 def _kept(records: list[Record], is_wanted: Callable[[Record], bool]) -> list[Record]:
-    """msprobe numbers a module's calls through the step, recomputations too, and nests them only in forward."""
+    """msprobe numbers a module's calls through the step, recomputations too."""
     kept = list(filter(is_wanted, records))
     present, counts = set(kept), Counter[tuple[str, str]]()
     for record in kept:
         line = record.line
-        while record.parent is not None and (record.parent not in present or line.phase == "backward"):
+        while record.parent is not None and record.parent not in present:
             record.parent = record.parent.parent
+        for values, maker in ((record.inputs, None), (record.outputs if line.kind == "module" else [], record)):
+            for value in values:
+                if value.content.producer is not None and value.content.producer not in present:
+                    value.content.producer = maker
         line.root, line.flags = None, tuple(flag for flag in line.flags if flag != "recomputed")
         if line.kind == "module":
             line.call = counts[record.module, line.phase]

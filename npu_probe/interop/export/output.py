@@ -43,9 +43,9 @@ def uses_in(records: list[Record]) -> Iterator[Use]:
         yield from (Use(record, "output", value) for value in record.outputs)
 
 
-def safe_name(text: str) -> str:
+def safe_name(text: str, longest: int = 80) -> str:
     """One harmless part of a path. Different texts can give the same, so callers add a number."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[-80:].strip(".") or "_"
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[-longest:].strip(".") or "_"
 
 
 class Names:
@@ -55,7 +55,7 @@ class Names:
         self._taken = {name.lower() for name in reserved}
 
     def new(self, text: str) -> str:
-        stem = re.sub(r"(?i)^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", "_", safe_name(text))  # Windows keeps these
+        stem = re.sub(r"(?i)^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))", "_", safe_name(text, 200))  # Windows keeps these
         candidates = (f"{stem}_{number}" if number > 1 else stem for number in itertools.count(1))
         name = next(each for each in candidates if each.lower() not in self._taken)
         self._taken.add(name.lower())

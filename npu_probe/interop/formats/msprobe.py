@@ -1,5 +1,6 @@
 """msprobe's PyTorch dumps: dump.json with construct.json and stack.json, or debug.json, for each step and rank."""
 
+import bisect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -104,20 +105,21 @@ class _Step:
             else:
                 calls[name] = self._call(name, match, record)
         self._link(calls)
-        ordered = list(calls.values())
-        backward = defaultdict(list)
-        for position, call in enumerate(ordered):
-            backward[call.module, call.phase, call.kind].append((position, call))
+        return self._with_gradients(list(calls.values()), gradients)
+
+    def _with_gradients(self, calls: list[Call], gradients: list[tuple[re.Match[str], Any, int]]) -> list[Call]:
+        """They join the module's backward record next to them. Those of a tied weight come later, and stand alone."""
+        places = [at for at, call in enumerate(calls) if (call.kind, call.phase) == ("module", "backward")]
+        ordered = [(float(at), call) for at, call in enumerate(calls)]
         for match, record, position in gradients:
-            own = backward[match["path"] or "", "backward", "module"]
-            owner = min(own, key=lambda each: abs(each[0] - position))[1] if own else self._stand_in(match, ordered)
+            after, module = bisect.bisect_left(places, position), match["path"] or ""
+            neighbours = (calls[at] for at in reversed(places[max(0, after - 1) : after + 1]))
+            if (owner := next((each for each in neighbours if each.module == module), None)) is None:
+                owner = Call(match.string, module, match["op"], kind="module", phase="backward")
+                ordered.append((position - 0.5, owner))
             for parameter, nest in record.items():
                 self._take(_alone(nest), parameter, owner.outputs, {})
-        return ordered
-
-    def _stand_in(self, match: re.Match[str], calls: list[Call]) -> Call:
-        calls.append(Call(match.string, match["path"] or "", match["op"], kind="module", phase="backward"))
-        return calls[-1]
+        return [call for _, call in sorted(ordered, key=lambda pair: pair[0])]
 
     def _call(self, name: str, match: re.Match[str], record: dict[str, Any]) -> Call:
         is_module = match.re is _MODULE
@@ -154,12 +156,19 @@ class _Step:
                 if parent.phase == "backward" and not call.outputs:  # how checkpointing ends a recomputation
                     call.flags += ("raised",)
             call.source = sources.get(name)
+        positions = {call: position for position, call in enumerate(calls.values())}
         for name, forward in forwards.items():
-            if forward is not None:
-                call, outer = calls[name], forward.parent
-                call.forward, call.module, call.source = forward, forward.module, forward.source
-                if call.kind == "op" and outer is not None:
-                    call.parent = calls.get(_in_phase(outer.name, "backward"))
+            if forward is None:
+                continue
+            call, outer = calls[name], forward.parent
+            call.forward, call.module, call.source = forward, forward.module, forward.source
+            if call.kind == "op":  # what autograd has kept for it is not in its record
+                call.op += "_backward"
+                call.inputs |= {f"forward.{path}": each for path, each in (forward.inputs | forward.outputs).items()}
+            while outer is not None and call.parent is None:
+                around, outer = calls.get(_in_phase(outer.name, "backward")), outer.parent
+                # A module whose input needs no gradient has its record before those of its insides.
+                call.parent = around if around and (call.kind == "op" or positions[around] > positions[call]) else None
 
     def _sources(self) -> dict[str, tuple[str, int, str]]:
         found: dict[str, tuple[str, int, str]] = {}

@@ -7,9 +7,11 @@ from typing import Any
 
 from npu_probe.interop.export.output import Names, Output, Steps, Use
 from npu_probe.interop.export.targets.pt import save
+from npu_probe.storage.format import DESTINATION, UNINITIALISED
 from npu_probe.storage.records import Content, Record, Value
 
 _TENSOR_FOLDER = "dump_tensor_data"
+_IN_FILE_NAMES = {"input_args": "input", "input_kwargs": "kwargs"}
 _NOTES = (
     "Operators are ATen's and named Aten.*, so against msprobe's own dumps only modules pair.",
     "`requires_grad` is inferred from the backward pass. Buffers and modules' attributes have no place in this format.",
@@ -26,7 +28,7 @@ class _Step:
     def __init__(self, records: list[Record], output: Output) -> None:
         self._records, self._output = records, output
         self._folder = f"step{records[0].step}/rank{records[0].rank}"
-        self._files: dict[Content, str | None] = {}
+        self._files: dict[Content, str] = {}  # the first of each
         self._file_names = Names()
         self._names: dict[Record, str] = {}
         self._counts: Counter[str] = Counter()
@@ -94,12 +96,12 @@ class _Step:
         is_module, keywords = record.kind == "module", record.line.keywords
         own = [v for v in record.inputs if is_module and v.role != "activation" and record.phase == "forward"]
         own = [v for v in own if v.name == f"{record.module}.{v.path}".lstrip(".")]
-        given = self._nest(record, "input", [v for v in record.inputs if v not in own], name)
+        given = _nest(record, "input", [v for v in record.inputs if v not in own])
         for path, argument in record.arguments.items():
             if not is_module or path.partition(".")[0] in keywords:
                 _insert(given, path, _scalar(argument))
         outputs = [v for v in record.outputs if not (is_module and v.written)]
-        results = _listed(self._nest(record, "output", outputs, name))
+        results = _listed(_nest(record, "output", outputs))
         result = results.get("output", list(results.values())) if isinstance(results, dict) else results
         by_keyword = set(keywords) if is_module else {path.partition(".")[0] for path in record.arguments}
         entry = {
@@ -108,62 +110,70 @@ class _Step:
             "output": result if isinstance(result, list) else [result],
         }
         if parameters := [value for value in own if value.role == "parameter"]:
-            entry["parameters"] = {v.path: self._leaf(Use(record, "input", v), name) for v in parameters}
-        return {name: entry}
+            entry["parameters"] = {v.path: Use(record, "input", v) for v in parameters}
+        return {name: self._filled_entry(entry, name)}
+
+    def _filled_entry(self, entry: dict[str, Any], name: str) -> dict[str, Any]:
+        return {key: self._filled(nest, f"{name}.{_IN_FILE_NAMES.get(key, key)}") for key, nest in entry.items()}
 
     def _backward(self, record: Record, name: str) -> dict[str, Any]:
         forward = record.forward
         parameters = {v.path for v in forward.inputs if v.role == "parameter"} if forward else set()
         leaves = {
-            side: [(v.path, self._leaf(Use(record, side, v), name)) for v in values if not v.written]
+            side: [(v.path, Use(record, side, v)) for v in values if not v.written]
             for side, values in (("input", record.inputs), ("output", record.outputs))
         }
         entry = {side: [leaf for path, leaf in found if path not in parameters] for side, found in leaves.items()}
-        if not (gradients := {path: [leaf] for path, leaf in leaves["output"] if path in parameters}):
-            return {name: entry}
-        stem = f"{name.rsplit('.', 2)[0]}.parameters_grad"
-        return {f"{stem}.{self._number(stem)}": gradients, name: entry}
+        found = {name: self._filled_entry(entry, name)}
+        if gradients := {path: use for path, use in leaves["output"] if path in parameters}:
+            stem = f"{name.rsplit('.', 2)[0]}.parameters_grad"
+            own = f"{stem}.{self._number(stem)}"
+            found[own] = {path: [leaf] for path, leaf in self._filled(gradients, own).items()}
+        return found
 
     def _saved(self, record: Record) -> Any:
-        nest = self._nest(record, "output", record.outputs, self._names[record])
+        nest = _nest(record, "output", record.outputs)
         for path, argument in record.arguments.items():
             _insert(nest, path, _scalar(argument))
-        return _listed(nest.get("value"))
+        return self._filled(_listed(nest.get("value")), self._names[record])
 
-    def _nest(self, record: Record, side: str, values: list[Value], name: str) -> dict[str, Any]:
-        nest: dict[str, Any] = {}
-        for value in values:
-            _insert(nest, value.path, self._leaf(Use(record, side, value), name))
+    def _filled(self, nest: Any, name: str) -> Any:
+        """msprobe's compare pairs tensors by the names of their files, so each place gets a file of its own."""
+        if isinstance(nest, Use):
+            return self._leaf(nest, name)
+        if isinstance(nest, list):
+            return [self._filled(each, f"{name}.{index}") for index, each in enumerate(nest)]
+        if isinstance(nest, dict) and not isinstance(nest.get("type"), str):
+            return {key: self._filled(each, f"{name}.{key}") for key, each in nest.items()}
         return nest
 
     def _leaf(self, use: Use, name: str) -> dict[str, Any] | None:
         value = use.value
-        if value.nan_count is None and value.status in ("uninitialised", "destination"):
+        if value.status in (UNINITIALISED, DESTINATION):
             return None
-        leaf = {
-            "type": "torch.Tensor",
-            "dtype": f"torch.{value.dtype}",
-            "shape": list(value.shape),
-            **_statistics(value),
-        }
-        is_tracked = use.record.phase == "forward" and (
-            value.content in self._with_gradient or value.name in self._with_gradient
-        )
-        leaf["requires_grad"] = is_tracked
-        if self._has_tensors and (file := self._file(use, name)) is not None:
-            leaf["data_name"] = file
-        return leaf
+        leaf = {"type": "torch.Tensor", "dtype": f"torch.{value.dtype}", "shape": list(value.shape)}
+        is_tracked = use.record.phase == "forward" and bool({value.content, value.name} & self._with_gradient)
+        file = self._file(use, name) if self._has_tensors else None
+        return {**leaf, **_statistics(value), "requires_grad": is_tracked, **({"data_name": file} if file else {})}
 
     def _file(self, use: Use, name: str) -> str | None:
-        content, output = use.value.content, self._output
-        if content not in self._files:
-            self._files[content] = None
-            if (data := output.read(content)) is not None:
-                self._files[content] = f"{self._file_names.new(f'{name}.{use.side}.{use.value.path}')}.pt"
-                save(output, f"{self._folder}/{_TENSOR_FOLDER}/{self._files[content]}", data, use.value)
-        if (file := self._files[content]) is not None:
-            output.list_uses([use], f"{self._folder}/{_TENSOR_FOLDER}/{file}", use.value.dtype)
-        return file
+        content, output, own = use.value.content, self._output, f"{self._file_names.new(name)}.pt"
+        file = f"{self._folder}/{_TENSOR_FOLDER}/{own}"
+        if content in self._files:
+            output.link(file, self._files[content])
+        elif (data := output.read(content)) is not None:
+            save(output, self._files.setdefault(content, file), data, use.value)
+        else:
+            return None
+        output.list_uses([use], file, use.value.dtype)
+        return own
+
+
+def _nest(record: Record, side: str, values: list[Value]) -> dict[str, Any]:
+    nest: dict[str, Any] = {}
+    for value in values:
+        _insert(nest, value.path, Use(record, side, value))
+    return nest
 
 
 def _with_gradient(records: list[Record]) -> set[Content | str]:
