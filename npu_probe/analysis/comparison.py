@@ -177,7 +177,6 @@ def _environment_differences(target: Run, reference: Run) -> list[str]:
     mine, theirs = (
         {"device": header.device, **header.versions, **header.flags} for header in (target.header(), reference.header())
     )
-    found = [
-        f"{name} {mine[name]} against {theirs[name]}" for name in mine if theirs.get(name, mine[name]) != mine[name]
-    ]
+    known = (name for name in mine if "" not in (mine[name], theirs.get(name, "")))
+    found = [f"{name} {mine[name]} against {theirs[name]}" for name in known if mine[name] != theirs[name]]
     return [f"The set-ups differ: {'; '.join(found)}."] if found else []

@@ -170,6 +170,9 @@ class _Step:
                 # A module whose input needs no gradient has its record before those of its insides.
                 call.parent = around if around and (call.kind == "op" or positions[around] > positions[call]) else None
 
+        for call in calls.values():  # without a module around it, each call is the edge at which runs must agree
+            call.is_node |= call.parent is None
+
     def _sources(self) -> dict[str, tuple[str, int, str]]:
         found: dict[str, tuple[str, int, str]] = {}
         for names, frames in self._beside("stack.json", "calls have no source lines").values():
