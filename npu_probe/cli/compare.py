@@ -9,6 +9,7 @@ import click
 
 from npu_probe.analysis import comparison
 from npu_probe.cli.output import finish
+from npu_probe.report.verdict import format_result
 
 _FLAGS = (
     click.option("--noise", metavar="RUN", help="A second healthy run, as the measure of normal variation."),
@@ -42,7 +43,7 @@ def compare(target: str, reference: str, as_json: bool, **flags: Any) -> None:
     """
     with progress_bar() as progress:
         result = comparison.compare(target, reference, progress=progress, **flags)
-    finish(result, as_json)
+    finish(result.as_json(), format_result(result), as_json)
 
 
 @contextlib.contextmanager

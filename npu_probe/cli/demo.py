@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from npu_probe.cli.output import say, say_result
+from npu_probe.cli.output import say, say_verdict
 from npu_probe.report.document import write_comparison
+from npu_probe.report.verdict import format_result
 
 
 @click.command()
@@ -26,7 +27,7 @@ def demo(output: Path | None) -> None:
         record(target, with_bug=True)
     say(f"$ {shlex.join(['npu-probe', 'compare', str(target), str(reference)])}")
     result = write_comparison(folder / "report.html", target, reference)
-    say_result(result)
+    say_verdict(result.verdict, format_result(result))
     if not result.culprits:
         raise click.ClickException("The demo did not find its own bug. Please report this, with the output above.")
     say(f"\nOpen the report in a browser: {folder / 'report.html'}")

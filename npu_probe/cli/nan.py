@@ -3,8 +3,9 @@
 import click
 
 from npu_probe.analysis.nonfinite import find_nonfinite
-from npu_probe.cli.inspecting import finish
+from npu_probe.cli.output import finish
 from npu_probe.interop.loading import load
+from npu_probe.report.inspection import format_inspection
 
 
 @click.command()
@@ -15,4 +16,5 @@ def nan(dump: str, as_json: bool) -> None:
 
     Exits 0 if there is none, 1 if there is one, and 2 if it cannot tell.
     """
-    finish(find_nonfinite(load(dump)), "no NaN or unintended Inf reached a result", as_json)
+    result = find_nonfinite(load(dump))
+    finish(result.as_json(), format_inspection(result, "no NaN or unintended Inf reached a result"), as_json)

@@ -3,16 +3,14 @@
 import json
 import re
 import sys
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import click
 
-from npu_probe.analysis.result import Result
-from npu_probe.report.verdict import format_result
-
 COULD_NOT_JUDGE = 2
-_EXIT_CODES = {"diverged": 1, "inconclusive": COULD_NOT_JUDGE}
-_COLOURS = {"diverged": "red", "inconclusive": "yellow"}
+_PASSES = ("identical", "rounding", "clean")
+_COLOURS = ("green", "red", "yellow")  # by exit code
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -23,16 +21,22 @@ def say(text: str, to_stderr: bool = False, colour: str | None = None) -> None:
     click.secho(text, err=to_stderr, fg=colour, bold=colour is not None or None)
 
 
-def say_result(result: Result) -> None:
-    headline, _, rest = format_result(result).partition("\n")
-    say(headline, colour=_COLOURS.get(result.verdict, "green"))
+def say_verdict(verdict: str, text: str) -> None:
+    """Its first line gets the verdict's colour."""
+    headline, _, rest = text.partition("\n")
+    say(headline, colour=_COLOURS[_exit_code(verdict)])
     if rest:
         say(rest)
 
 
-def finish(result: Result, as_json: bool) -> NoReturn:
+def finish(fields: Mapping[str, Any], text: str, as_json: bool) -> NoReturn:
+    """The end of each command that judges."""
     if as_json:
-        click.echo(json.dumps(result.as_json(), indent=2))
+        click.echo(json.dumps(fields, indent=2))
     else:
-        say_result(result)
-    sys.exit(_EXIT_CODES.get(result.verdict, 0))
+        say_verdict(fields["verdict"], text)
+    sys.exit(_exit_code(fields["verdict"]))
+
+
+def _exit_code(verdict: str) -> int:
+    return 0 if verdict in _PASSES else COULD_NOT_JUDGE if verdict == "inconclusive" else 1

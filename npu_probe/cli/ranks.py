@@ -3,8 +3,9 @@
 import click
 
 from npu_probe.analysis.replicas import check_ranks
-from npu_probe.cli.inspecting import finish
+from npu_probe.cli.output import finish
 from npu_probe.interop.loading import load
+from npu_probe.report.inspection import format_inspection
 
 
 @click.command()
@@ -16,4 +17,7 @@ def ranks(dump: str, ignore: tuple[str, ...], as_json: bool) -> None:
 
     Exits 0 if parameters, gradients and collectives agree, 1 if they do not, and 2 if it cannot tell.
     """
-    finish(check_ranks(load(dump), ignore), "the ranks agree on parameters, gradients and collectives", as_json)
+    result = check_ranks(load(dump), ignore)
+    finish(
+        result.as_json(), format_inspection(result, "the ranks agree on parameters, gradients and collectives"), as_json
+    )

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from npu_probe.cli.compare import comparison_flags, progress_bar
-from npu_probe.cli.output import say, say_result
+from npu_probe.cli.output import say, say_verdict
 from npu_probe.report.document import write_comparison, write_single
+from npu_probe.report.verdict import format_result
 
 
 @click.command()
@@ -24,7 +25,7 @@ def report(dump: str, reference: str | None, output: str, steps: str | None, ran
     if reference is not None:
         with progress_bar() as progress:
             result = write_comparison(output, dump, reference, progress, steps=steps, ranks=ranks, **flags)
-        say_result(result)
+        say_verdict(result.verdict, format_result(result))
     elif given := [name for name, value in flags.items() if value]:
         raise click.UsageError(f"--{given[0].replace('_', '-')} needs a REFERENCE.")
     else:

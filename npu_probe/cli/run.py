@@ -37,9 +37,11 @@ _HELP = {
     "max_tensor_bytes": "Larger values keep only their shape.",
     "overwrite": "Replace an earlier dump.",
     "enabled": "Start recording, or start paused.",
+    "watch": "Glob on parameters and buffers whose changes to record.",
+    "monitor": "true: follow gradients and optimizer state instead.",
     "torchair": "Have torchair dump: ge, fx or aclgraph.",
 }
-_REPEATABLE = ("steps", "ranks", "include", "exclude", "tensors", "phases")
+_REPEATABLE = ("steps", "ranks", "include", "exclude", "tensors", "phases", "watch")
 
 
 def _flag_for_each_option(command: F) -> F:

@@ -7,15 +7,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 import click
-import numpy as np
 
+from npu_probe.analysis.elementwise import measure
 from npu_probe.analysis.rows import Cell
 from npu_probe.analysis.tables import output_file, workbook
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.npy_files import describe_npy
 from npu_probe.interop.single_files import PATTERN, Slot, file_name
+from npu_probe.storage.format import ValueLine
+from npu_probe.storage.records import Content
+from npu_probe.storage.tensors import TensorSource
 
 PathLike = str | os.PathLike[str]
 Pairs = dict[Slot, tuple[Path | None, Path | None]]
@@ -71,29 +76,22 @@ def _write(path: Path, pairs: Pairs) -> None:
 
 def _compare(files: tuple[Path | None, Path | None]) -> list[Cell]:
     try:
-        a, b = (None if file is None else _read(file) for file in files)
+        a, b = (None if file is None else _content(file) for file in files)
     except DumpError as error:
         return [None, None, *_NO_FIGURES, str(error)]
-    shapes: list[Cell] = [None if each is None else str(list(each.shape)) for each in (a, b)]
+    shapes: list[Cell] = [None if each is None else str(list(each.line.shape)) for each in (a, b)]
     if a is None or b is None:
         return [*shapes, *_NO_FIGURES, f"Only {'dir2' if a is None else 'dir1'} has it."]
-    if a.shape != b.shape:
+    if shapes[0] != shapes[1]:
         return [*shapes, *_NO_FIGURES, "The shapes differ, so nothing was compared."]
-    if not a.size:
-        return [*shapes, *_NO_FIGURES, "Both are empty."]
-    with np.errstate(all="ignore"):
-        equal = (a == b) | ((a != a) & (b != b))
-        wide = np.result_type(a.dtype, b.dtype, np.float64)
-        absolute = np.nan_to_num(np.where(equal, 0, abs(a.astype(wide) - b.astype(wide))), nan=np.inf, posinf=np.inf)
-        relative = np.nan_to_num(np.where(equal, 0, absolute / abs(b.astype(wide))), nan=np.inf, posinf=np.inf)
-    first = None if equal.all() else int(equal.argmin())
-    shares = [100 * float(np.mean(each)) for each in (equal, relative <= 1e-3, relative <= 1e-2)]
-    nonfinite = [int(np.count_nonzero(~np.isfinite(each))) for each in (a, b)]
-    remark = f"{nonfinite[0]:,} and {nonfinite[1]:,} elements are NaN or Inf." if any(nonfinite) else None
-    return [*shapes, shares[0], first, float(absolute.max()), float(relative.max()), *shares[1:], remark]
+    if (found := measure(a, b)) is None:
+        return [*shapes, *_NO_FIGURES, "The elements cannot be read or compared."]
+    shares = found.share_equal, found.share_within_thousandth, found.share_within_hundredth
+    equal, *within = (100 * (share or 0) for share in shares)
+    return [*shapes, equal, found.first_difference, found.max_abs_error, found.max_rel_error, *within, None]
 
 
-def _read(path: Path) -> np.ndarray:
+def _content(path: Path) -> Content:
     stored = describe_npy(path)
-    assert stored.read is not None
-    return stored.read().view(stored.dtype).reshape(stored.shape)
+    store = cast(TensorSource, SimpleNamespace(read=lambda *_: stored.read and stored.read()))
+    return Content(ValueLine(0, stored.shape, stored.dtype, "", tensor=(0, "")), store)

@@ -49,7 +49,6 @@ class Writer:
         self.failed = False
         self._files = DumpFiles(folder, max_bytes)
         self._max_bytes = max_bytes
-        self._queue_bytes = queue_bytes
         self._most_lines = max(1, min(queue_bytes // 4 // _LINE_BYTES, 4 * _BATCH_LINES))
         self._tensor_budget = max(0, queue_bytes - self._most_lines * _LINE_BYTES)
         self._tensor_bytes = 0

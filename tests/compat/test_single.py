@@ -32,7 +32,7 @@ def test_a_workbook_for_each_tag(tmp_path, processes, capfd):
         (1, 0, None),
     ]
     assert [y[0][key] for key in ("equal_percent", "first_difference", "max_absolute_error")] == [100, None, 0]
-    assert list(y[2].values())[6:12] == [99.5, 7, 2, 0.25, 99.5, 99.5]
+    assert list(y[2].values())[6:12] == [99.5, "[7]", 2, 0.25, 99.5, 99.5]
     assert (cut[0]["shape1"], cut[0]["shape2"], cut[0]["equal_percent"]) == ("[50]", "[200]", None)
     assert "shapes differ" in cut[0]["remark"]
     assert (only_a[0]["remark"], nan[0]["within_1_percent"], nan[0]["max_absolute_error"]) == (
