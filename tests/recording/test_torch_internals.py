@@ -97,3 +97,9 @@ def test_clipping_and_the_loss_scale_can_be_seen(monkeypatch):
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
     scaler.scale(parameter)
     assert internals.loss_scale(scaler) == 4
+
+
+def test_a_graph_tells_the_dtypes_of_its_gradients():
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = nn.Linear(2, 2)(torch.ones(1, 2)).float().sum()
+    assert set(internals.dtypes_in_graph([loss])) == {torch.float32, torch.bfloat16}
