@@ -14,6 +14,7 @@ from npu_probe.analysis.op_kinds import inputs_read, is_gentle
 from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.plain_values import is_opaque, plain_differences, plain_results
 from npu_probe.analysis.settings import differing_settings
+from npu_probe.analysis.stages import is_stage
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 
@@ -199,6 +200,7 @@ class Blame:
         partner = self._pairing.sure.get(record)
         inside = self._inside[record]._replace(rough=True)
         compared = partner is not None and bool(record.outputs) == bool(partner.outputs)
+        compared &= bool(record.outputs) or not is_stage(record)  # no operator showed what it made
         updates = self._update_allowances(record, partner) if partner and record.phase == "optimizer" else {}
         for value, other in pair_values(record.outputs, partner.outputs if partner else []):
             flow = self._flows.get(value.content, inside)

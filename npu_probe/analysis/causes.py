@@ -16,7 +16,7 @@ from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
 from npu_probe.analysis.stages import is_described
-from npu_probe.storage.format import DEFERRED, REGION
+from npu_probe.storage.format import DEFERRED, REGION, SKIPPED
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.model import has_only_statistics
@@ -38,6 +38,10 @@ class Explainer:
         region = [] if self._is_kernel_stage(finding.record) and not finding.at_input else self._region(finding)
         record = self._narrow(finding, region)
         cause, detail = self._cause(finding, record, region)
+        unseen = (v for v in record.inputs if v.status == SKIPPED and v.producer) if is_described(record) else ()
+        for value in unseen:
+            cause, detail = "region", f"Its result differs. Its input `{value.path}` was not seen ({value.reason}), "
+            detail += f"so the fault lies here or in {value.producer}. Give that result a buffer of its own."
         module = record.module
         if suspects := self._between_taps(finding, record, region):
             module = _common_module(suspects)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.plain_values import is_opaque
 from npu_probe.analysis.result import Coverage
-from npu_probe.analysis.stages import is_covered_by_stages
+from npu_probe.analysis.stages import is_covered_by_stages, is_stage
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record
 
@@ -70,7 +70,9 @@ def _inside_judged(record: Record, judged: Collection[Record]) -> bool:
 
 
 def _only_feeds(record: Record, reaches_judged: set[Content]) -> bool:
-    if not record.outputs and (record.kind == "value" or (record.kind == "module" and is_opaque(record))):
+    if not record.outputs and (
+        record.kind == "value" or is_stage(record) or (record.kind == "module" and is_opaque(record))
+    ):
         return False
     if not record.inputs and record.call is not None and record.kind == "op" and "random" not in record.flags:
         return True  # a constant that a module makes for itself counts only through the calls that use it

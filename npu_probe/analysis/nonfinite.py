@@ -5,6 +5,7 @@ One matters if it reaches a result of the run, a gradient or a parameter. One th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
-from npu_probe.summary.nonfinite import cause_of, counts, is_intended
+from npu_probe.summary.nonfinite import cause_of, counts, is_intended, written_unseen
 
 _SWALLOWERS = ("div", "reciprocal", "rsqrt")  # they turn an overflow into a zero, which is finite and wrong
 _Exchange = tuple[str, int]  # a collective's group and number
@@ -111,6 +112,8 @@ class _Tracer:
         strongest = min(incoming, key=_weight, default=None)
         if strongest is not None and record.collective is not None:
             self.sent[record.collective.group, record.collective.sequence] = strongest.through(record)
+        if record.kind == "value" and record.change is None:
+            self._follow_numbers(record)
         for value in record.outputs:
             self.measured += value.nan_count is not None
             is_result = _is_result(record, value.content not in consumed)
@@ -127,6 +130,16 @@ class _Tracer:
                 self._inside[record.parent] = min(trail, self._inside.get(record.parent, trail), key=_weight)
                 if trail.kind != "intended" and (is_result or (value.written and value.role == "parameter")):
                     self._reach_result(record, trail)
+
+    def _follow_numbers(self, record: Record) -> None:
+        """A saved infinity may well be a setting, such as the best loss so far."""
+        for path, saved in record.arguments.items():
+            numbers = [each for each in (saved if isinstance(saved, list) else [saved]) if isinstance(each, float)]
+            self.measured += len(numbers)
+            if any(map(math.isnan, numbers)):
+                self.harmful.append(
+                    self._begin(record, "made", "input", f"The saved `{path}` of {record.name} is NaN.")
+                )
 
     def _reach_result(self, record: Record, trail: Trail) -> None:
         if trail.kind != "garbage" or record.kind == "module":  # scratch buffers may well hold anything
@@ -162,6 +175,8 @@ class _Tracer:
             return None
         if strongest is not None and strongest.kind != "intended":
             return strongest.through(record)
+        if record.change == fmt.BETWEEN_OPERATORS:
+            return self._begin(record, "made", "unseen_write", written_unseen(record.line.name, value.content.summary))
         if record.collective is not None or (value.written and record.kind == "module" and record.phase == "backward"):
             detail = f"{counts([value.content.summary])} came from another rank, or arose in summing."
             exchange = (record.collective.group, record.collective.sequence) if record.collective else None

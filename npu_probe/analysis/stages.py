@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from npu_probe.analysis.difference import Differences
+from npu_probe.analysis.inspection import culprit_at
 from npu_probe.analysis.precision import is_discrete
+from npu_probe.analysis.result import Culprit
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 
@@ -25,11 +27,30 @@ def drop_boundaries(records: Sequence[Record]) -> list[str]:
     for record in filter(is_described, records):
         if any(value.path.startswith(fmt.BOUNDARY) for value in record.inputs):
             notes[f"The arguments of {record.module} that no stage uses were not judged."] = None
-            record.inputs, record.outputs = (
-                [value for value in side if not value.path.startswith(fmt.BOUNDARY)]
-                for side in (record.inputs, record.outputs)
-            )
+        record.inputs, record.outputs = (
+            [value for value in side if is_stage(record) or not value.path.startswith((fmt.BOUNDARY, fmt.AFTER_LAUNCH))]
+            for side in (record.inputs, record.outputs)
+        )
     return list(notes)
+
+
+def clobbered_inputs(target: Sequence[Record], reference: Sequence[Record]) -> list[Culprit]:
+    """Inputs that a kernel has changed, though no stage writes them, unless the reference's kernel does so too."""
+    usual = {(record.module, name) for record, name in _clobbered(reference)}
+    return [
+        culprit_at(record, "undeclared_write", f"It changed its input {name!r}, which none of its stages writes.")
+        for record, name in _clobbered(target)
+        if (record.module, name) not in usual
+    ]
+
+
+def _clobbered(records: Sequence[Record]) -> Iterator[tuple[Record, str]]:
+    for record in filter(is_described, records):
+        after = {value.path: value.content.summary for value in record.outputs}
+        for value in record.inputs:
+            now, before = after.get(fmt.AFTER_LAUNCH + value.path), value.content.summary
+            if now is not None and (now.fingerprint or now) != (before.fingerprint or before):
+                yield record, value.path
 
 
 def is_covered_by_stages(kernel: Record, judged: Collection[Record]) -> bool:

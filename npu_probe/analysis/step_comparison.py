@@ -18,7 +18,7 @@ from npu_probe.analysis.padding import blind_row_noise
 from npu_probe.analysis.pairing import pair_records
 from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
-from npu_probe.analysis.stages import drop_boundaries, is_stage
+from npu_probe.analysis.stages import clobbered_inputs, drop_boundaries, is_stage
 from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
 from npu_probe.storage.format import FORMAT_NAME, Header
 from npu_probe.storage.records import Record
@@ -54,6 +54,7 @@ def compare_step(
     Only with `detailed` does the result hold `judgements` and `pairs`.
     """
     (target, watches), (reference, their_watches) = set_watches_aside(target), set_watches_aside(reference)
+    strays = stray_writes(watches, their_watches) + clobbered_inputs(target, reference)
     notes = [*drop_boundaries([*target, *reference]), *[WATCH_NOTE] * bool(watches or their_watches)]
     dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
     if is_across_tools(headers):
@@ -87,7 +88,6 @@ def compare_step(
     culprits = _one_random({finding: explainer.explain(finding) for finding in judge.findings})
     arisen = arisings(target, list(culprits), headers[0])
     rank = headers[0].rank or 0
-    strays = stray_writes(watches, their_watches)
     found, arisen = [*strays, *culprits.values()], [Arising((0, 0, 0), False, False)] * len(strays) + arisen
     result = StepResult(found, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen, notes)
     if all(header.format == FORMAT_NAME for header in headers):  # the advice is to capture both again

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,12 +43,22 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
             split(member, f"{path}.{index}", tensors, plain, depth + 1)
     elif isinstance(item, Mapping):
         for key, member in item.items():
-            split(member, f"{path}.{key}", tensors, plain, depth + 1)
+            inner: dict[str, Any] = {}
+            split(member, f"{path}.{key}", tensors, inner, depth + 1)
+            keep_all(plain, inner.items())
     elif dataclasses.is_dataclass(item) and not isinstance(item, type):
         for field in dataclasses.fields(item):
             split(getattr(item, field.name, None), f"{path}.{field.name}", tensors, plain, depth + 1)
     else:
         plain[path] = to_json(item)
+
+
+def keep_all(plain: dict[str, Any], members: Iterable[tuple[str, Any]]) -> None:
+    """Two members can have one path, as in `{"a.b": 1, "a": {"b": 2}}`."""
+    for path, member in members:
+        while path in plain:
+            path += "'"
+        plain[path] = member
 
 
 def split_result(result: Any, tensors: Tensors, plain: dict[str, Any]) -> None:

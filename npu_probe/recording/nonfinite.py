@@ -7,7 +7,7 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 from npu_probe.storage.writer import Writer
 from npu_probe.summary.model import Summary
-from npu_probe.summary.nonfinite import cause_of, counts, is_intended, report_lines
+from npu_probe.summary.nonfinite import cause_of, counts, is_intended, report_lines, written_unseen
 
 _NOT_MEASURED = Summary()
 
@@ -46,6 +46,8 @@ class NonFiniteGuard:
         inputs = [_summary(known) for _, known, _, _ in call.inputs]
         arguments = [fmt.decode_argument(argument) for argument in call.arguments.values()]
         results = [_summary(known) for known in made]
+        if fmt.WATCH in call.flags and call.arguments["change"] == fmt.BETWEEN_OPERATORS:
+            return written_unseen(call.name, results[0])
         has_nan = any(result.nan_count for result in results)
         if all(is_intended(call.op, inputs, result, arguments) for result in results):
             self._nan_asked_for |= has_nan

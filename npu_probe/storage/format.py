@@ -29,6 +29,7 @@ SKIPPED_STEP = "skipped"  # the flag of metrics from a step whose update the los
 HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to the limit
 WATCH, STAGE, KERNEL = "watch", "stage", "kernel"  # flags
 BOUNDARY = "boundary."  # with its position, the path of a kernel's argument that no stage uses
+AFTER_LAUNCH = "after."  # with its name, the path of a kernel's input that was read again
 # What a watch found.
 DECLARED_WRITE, UNDECLARED_WRITE = "declared write", "undeclared write"
 BETWEEN_OPERATORS, NO_CHANGE = "change between operators", "no change"

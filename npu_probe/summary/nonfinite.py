@@ -46,6 +46,10 @@ def cause_of(op: str, inputs: Sequence[Summary], results: Sequence[Summary], dty
     return "overflow", f"It made {made}: the result overflows {dtype}, from finite inputs{span}."
 
 
+def written_unseen(watch: str | None, result: Summary) -> str:
+    return f"Just before this call, code that is no operator wrote {counts([result])} to the watched {watch!r}."
+
+
 def report_lines(
     module: str, op: str, when: str, source: str | None, code: str, detail: str, verdict: str = "nonfinite"
 ) -> list[str]:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_probe
 from tests.support import find
+from tests.test_cli import invoke
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +153,56 @@ def test_a_parameter_that_is_saved_in_each_micro_batch_has_one_gradient_in_each(
         "weight:grad#1",
         "weight:grad#2",
     ]
+
+
+@pytest.mark.parametrize("kind", ["cond", "region"])
+def test_a_subgraph_that_cannot_hold_it_keeps_its_gradient(tmp_path, kind):
+    def body(x):
+        npu_probe.save("inside", x)
+        return x.sin()
+
+    region = torch.compiler.nested_compile_region(body)
+
+    def function(x):
+        npu_probe.save("outside", x)
+        return x + (torch.cond(x.sum() > 0, body, lambda x: x.cos(), (x,)) if kind == "cond" else region(x))
+
+    x = torch.ones(2, requires_grad=True)
+    with npu_probe.capture(tmp_path, level="debug"), pytest.warns(npu_probe.ProbeWarning, match="cannot hold it"):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    torch.testing.assert_close(x.grad, 1 + x.cos())
+    assert set(saved(tmp_path)) == {"outside", "outside:grad"}
+
+
+def test_inside_a_compiled_autograd_function(tmp_path):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            npu_probe.save("x", x)
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    with npu_probe.capture(tmp_path, level="debug"):
+        torch.compile(lambda x: Double.apply(x), backend="aot_eager", fullgraph=True)(torch.ones(2, requires_grad=True))
+    assert set(saved(tmp_path)) == {"x"}
+
+
+def test_odd_values(tmp_path):
+    x = torch.ones(2, requires_grad=True)
+    with npu_probe.capture(tmp_path, level="debug"):
+        for _ in range(2):
+            npu_probe.save("leaf", x)
+            used, unused = (x * 2).chunk(2)
+            npu_probe.save("unused", unused)
+            used.sum().backward()
+        npu_probe.save("nest", {"a.b": 5, "a": {"b": float("nan")}})
+    found = saved(tmp_path)
+    assert [name for name in found if ":" in name] == ["leaf:grad", "leaf:grad#1"]
+    assert (len(found["nest"].arguments), npu_probe.load(tmp_path).complete, invoke("nan", tmp_path).exit_code) == (
+        2,
+        True,
+        1,
+    )

@@ -201,3 +201,34 @@ def test_exported_names_neither_collide_nor_leave(tmp_path):
 def test_a_dump_without_stages_is_refused(tmp_path, record):
     done = invoke("export", record(None, lambda: torch.ones(1)).path, "--to", "stages", "-o", tmp_path / "out")
     assert (done.exit_code, "probe.kernel" in done.output) == (2, True)
+
+
+def test_a_stage_whose_work_was_not_seen_is_no_pass(tmp_path):
+    with npu_probe.capture(tmp_path, level="debug") as probe:
+        probe.save("x", x := torch.ones(2))
+        with probe.stage("s"):
+            x.sum().item()
+    assert npu_probe.compare(tmp_path, tmp_path).verdict == "inconclusive"
+
+
+def launched(folder, factor=2, clobber=False):
+    """It is given one buffer twice."""
+    stages = [
+        {"name": "up", "op": "Mul", "inputs": {"x": 0}, "outputs": {"h": 1}},
+        {"name": "act", "op": "Sin", "inputs": {"h": 1}, "outputs": {"y": 2}},
+    ]
+    x, h = torch.arange(8.0), torch.empty(8)
+    with npu_probe.capture(folder, level="debug") as probe, probe.kernel("k", stages, (x, h, h)):
+        torch.mul(x, factor, out=h).sin_()
+        x.mul_(not clobber)
+    return folder
+
+
+def test_a_shared_buffer_leaves_two_suspects(tmp_path):
+    (culprit,) = npu_probe.compare(launched(tmp_path / "bad", 3), launched(tmp_path / "good")).culprits
+    assert (culprit.module, culprit.cause, "here or in (up)" in culprit.detail) == ("(act)", "region", True)
+
+
+def test_a_kernel_that_changes_its_input_is_named(tmp_path):
+    (culprit,) = npu_probe.compare(launched(tmp_path / "bad", clobber=True), launched(tmp_path / "good")).culprits
+    assert (culprit.module, culprit.cause) == ("(k)", "undeclared_write")

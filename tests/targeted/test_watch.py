@@ -213,3 +213,12 @@ def test_on_a_device_and_through_a_collective(tmp_path):
         (BETWEEN, pytest.approx(11)),
     ]
     assert [(each.change, each.op[:4]) for each in changes(tmp_path / "run", "received")] == [(DECLARED, "c10d")]
+
+
+def test_each_result_is_watched_and_a_nan_between_operators_is_no_operators_fault(tmp_path):
+    with npu_probe.capture(tmp_path, level="debug", watch=[{"output_of": "sin"}]):
+        results = [torch.ones(3).sin() for _ in range(2)]
+        results[1].numpy()[0] = np.nan
+        torch.ones(1)
+    assert [each.change for each in changes(tmp_path)] == [BETWEEN, "no change"]
+    assert "code that is no operator wrote 1 NaN" in invoke("nan", tmp_path).output

@@ -22,6 +22,7 @@ Compiler = Callable[[fx.GraphModule, list[Any]], Any]
 
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
 BACKWARD_NODE = "CompiledFunctionBackward"
+_KEEPS_EFFECTS = ("autograd.Function", "tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GRAPH_BACKENDS = ("torchair", "npugraph_ex", "torch_npu.dynamo")
 _WRAPPED_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "func")
 _RESUMED_FORWARD = "torch_dynamo_resume_in_forward"
@@ -56,6 +57,17 @@ def frame_being_compiled() -> tuple[CodeType, dict[str, Any]]:
 def line_being_traced() -> tuple[str, int] | None:
     frames = reversed(torch._guards.TracingContext.extract_stack())
     return next(((each.filename, each.lineno or 0) for each in frames if is_users_file(each.filename)), None)
+
+
+def subgraph_without_effects() -> str | None:
+    """The operator whose body is being traced, unless effects are known to survive in it."""
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        name = str(getattr(tracer.source_target, "__name__", tracer.source_target))
+        if name not in _KEEPS_EFFECTS:
+            return name
+        tracer = tracer.parent
+    return None
 
 
 def backend_runs_no_python() -> bool:

@@ -1,6 +1,6 @@
 """Checks the description of a fused kernel against its arguments, and works out its graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ import torch
 
 from npu_probe.errors import ConfigError
 from npu_probe.option_values import nearest
+from npu_probe.recording.memory import geometry_of
+from npu_probe.recording.readable import is_ordinary
 
 _KEYS = ("name", "op", "inputs", "outputs")
 _EXAMPLE = '{"name": "up", "op": "MatMul", "inputs": {"x": 0, "w": 1}, "outputs": {"h": 2}}'
@@ -46,7 +48,7 @@ class Description:
         self.tensors: list[Logical] = []
         self._where = f"Kernel {kernel!r}"
         self._positions: dict[str, int] = {}
-        self._held: dict[int, Logical] = {}  # what each argument holds by now
+        self._held: dict[Hashable, Logical] = {}  # what each argument's memory holds by now
         if not isinstance(args, list | tuple):
             raise self._error(f"`args` cannot be this {type(args).__name__}. Give the launch's arguments as a list.")
         if not isinstance(stages, list | tuple) or not stages:
@@ -56,7 +58,7 @@ class Description:
             label = stage.get("name", number) if isinstance(stage, Mapping) else number
             self._where = f"Kernel {kernel!r}, stage {label!r}"
             self._add(stage)
-        self.unused = [position for position in range(len(args)) if position not in self._held]
+        self.unused = [position for position in range(len(args)) if position not in self._positions.values()]
 
     def _error(self, text: str) -> ConfigError:
         return ConfigError(f"{self._where}: {text}")
@@ -101,16 +103,19 @@ class Description:
                 raise self._error(f"{name!r} is bound to argument {position}, and before to {known}. Rename one.")
         return [(name, int(position)) for name, position in pairs]
 
+    def _memory(self, position: int) -> Hashable:
+        """A kernel that works in place may be given one buffer twice."""
+        tensor = self.args[position]
+        return (id(tensor.untyped_storage()), geometry_of(tensor)) if is_ordinary(tensor) else id(tensor)
+
     def _read(self, stage: str, name: str, position: int) -> Logical:
-        if position not in self._held:
-            self._hold(Logical(name, position))
-        held = self._held[position]
+        held = self._held.get(self._memory(position)) or self._hold(Logical(name, position))
         if stage not in held.consumers:
             held.consumers.append(stage)
         return held
 
     def _write(self, stage: str, name: str, position: int) -> Logical:
-        if (earlier := self._held.get(position)) is not None:
+        if (earlier := self._held.get(self._memory(position))) is not None:
             if earlier.name == name and stage not in earlier.consumers:
                 first = f"written by {earlier.producer!r}" if earlier.producer else f"read by {earlier.consumers[0]!r}"
                 raise self._error(
@@ -122,5 +127,5 @@ class Description:
 
     def _hold(self, tensor: Logical) -> Logical:
         self.tensors.append(tensor)
-        self._held[tensor.position] = tensor
+        self._held[self._memory(tensor.position)] = tensor
         return tensor

@@ -15,12 +15,13 @@ import torch
 
 from npu_probe.errors import warn
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import DEEPEST, Tensors, to_json
-from npu_probe.recording.targeted.targets import record_value
+from npu_probe.recording.arguments import DEEPEST, Tensors, keep_all, to_json
+from npu_probe.recording.targeted.targets import check_name, record_value
 
 
 def save_in_graph(name: str, value: object, backward: bool) -> None:
     """Dynamo traces this."""
+    check_name(name, "save(name, value)")
     if (line := _prepare(name)) is not None:
         paths: list[str] = []
         members: list[Any] = []
@@ -62,6 +63,9 @@ def _prepare(name: str) -> str | None:
 
     if torch.compiler.is_exporting():
         return None
+    if (around := compiler.subgraph_without_effects()) is not None:
+        warn(f"save({name!r}, ...) records nothing inside {around}, which cannot hold it. Save its result outside.")
+        return None
     if compiler.backend_runs_no_python():
         warn(f"save({name!r}, ...) records nothing, because this backend's graphs cannot call Python. Use 'aot_eager'.")
         return None
@@ -87,7 +91,8 @@ def _save(name: str, paths: Sequence[str], members: Sequence[Any], backward: boo
 
     pairs = list(zip(paths, members, strict=True))
     tensors = [(path, each) for path, each in pairs if isinstance(each, torch.Tensor)]
-    plain = {path: constant(each) for path, each in pairs if not isinstance(each, torch.Tensor)}
+    plain: dict[str, Any] = {}
+    keep_all(plain, ((path, constant(each)) for path, each in pairs if not isinstance(each, torch.Tensor)))
     _call(name, tensors, plain, numbers, "forward", line)
     for path, tensor in tensors if backward and torch.is_grad_enabled() else ():
         if tensor.requires_grad and not internals.transforms_active():

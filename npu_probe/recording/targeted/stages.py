@@ -148,9 +148,16 @@ class _Launch:
             own.outputs = [_port(name, self._known[each]) for name, each in stage.outputs.items()]
         call.outputs = [_port(each.name, self._known[each]) for each in description.tensors if each.role == "output"]
         before = {path: known.fingerprint for path, known, _, _ in call.inputs}
-        for path, tensor in self._boundary:
-            if before[path] is None or before[path] != self._meter.fingerprint(tensor, geometry_of(tensor), True):
-                call.outputs.append(_port(path, self._unverified(tensor)))
+
+        def may_have_changed(path: str, tensor: torch.Tensor) -> bool:
+            return before[path] is None or before[path] != self._meter.fingerprint(tensor, geometry_of(tensor), True)
+
+        call.outputs += [_port(path, self._unverified(t)) for path, t in self._boundary if may_have_changed(path, t)]
+        for each in description.tensors:
+            tensor = description.args[each.position]
+            if each.role == "input" and each.overwritten_by is None and may_have_changed(each.name, tensor):
+                again = self._values.read_apart(tensor, self._role, _IN_FULL._replace(save=False))
+                call.outputs.append(_port(fmt.AFTER_LAUNCH + each.name, again))
 
     def _result(self, result: Logical, producer: int) -> Known:
         tensor = self._description.args[result.position]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from npu_probe.errors import ConfigError
 from npu_probe.patching import patch
@@ -35,8 +36,8 @@ class Targets:
         self._modules = modules
         self._gradient_hooks: list[Callable[[], None]] = []
         self._traces: list[Callable[[], None]] = []
-        self._hooked: dict[tuple[str, int], torch.Tensor] = {}
-        recorder.before_step_ends += [lambda: _undo_all(self._gradient_hooks), self._hooked.clear]
+        self._leaf_hooks: dict[tuple[str, int], RemovableHandle] = {}
+        recorder.before_step_ends += [lambda: _undo_all(self._gradient_hooks), self._leaf_hooks.clear]
 
     def install(self) -> Callable[[], None]:
         return lambda: _undo_all(self._traces)
@@ -55,14 +56,19 @@ class Targets:
         for path, tensor in tensors if backward else ():
             if tensor.requires_grad and not internals.transforms_active():
                 own_name = name + path.removeprefix("value")
-                if self._hooked.get((own_name, id(tensor))) is not tensor:  # a parameter is saved in each micro-batch
-                    hook = functools.partial(self._record_gradient, own_name, frame, source)
-                    self._gradient_hooks.append(tensor.register_hook(hook).remove)
-                    if isinstance(tensor, nn.Parameter):
-                        self._hooked[own_name, id(tensor)] = tensor
+                earlier = self._leaf_hooks.get((own_name, id(tensor)))  # a parameter is saved in each micro-batch
+                if earlier is None or earlier.hooks_dict_ref() is None:
+                    handle = tensor.register_hook(functools.partial(self._record_gradient, own_name, frame, source))
+                    self._gradient_hooks.append(handle.remove)
+                    if tensor.is_leaf:
+                        self._leaf_hooks[own_name, id(tensor)] = handle
 
     @internals.hide_from_dynamo(callees_too=True)
-    def _record_gradient(self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor) -> None:
+    def _record_gradient(
+        self, name: str, frame: Frame | None, source: Source | None, grad: torch.Tensor | None
+    ) -> None:
+        if grad is None:
+            return
         with self._recorder.guarded(f"saving the gradient of {name!r}"):
             record_value(self._recorder, f"{name}:grad", [("value", grad)], {}, "backward", frame, source)
 

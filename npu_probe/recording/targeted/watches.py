@@ -1,6 +1,7 @@
 """Finds out who writes to a tensor: its memory is checked before and after every operator."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,7 +40,6 @@ class Watch:
     limit: int | None
     full: bool
     until: str | None = None
-    changes: int = 0
     state: object = None  # a fingerprint, or a summary where a device gives none
     known: Known | None = None  # the content that has this state
     known_in: tuple[int, int] = (-1, -1)  # the step, and the recorder's count of interruptions
@@ -62,8 +62,8 @@ class Watches:
         self._recorder = recorder
         self._rules = recorder.config.watch
         self._matched: set[WatchRule] = set()
-        self._active: dict[str, Watch] = {}
-        self._ended: dict[str, Watch] = {}  # those of rules, whose limit holds for all their tensors together
+        self._active: dict[Watch, None] = {}
+        self._changes: Counter[str] = Counter()
         self._last: Site | None = None
         self._lock = threading.RLock()
         recorder.before_step_ends.append(self._end_step)
@@ -73,26 +73,30 @@ class Watches:
         region = region_of(tensor)
         with self._lock:
             self.remove(name)
+            self._changes[name] = 0
             self._begin(Watch(name, region, limit, full))
 
     def remove(self, name: str) -> None:
         with self._lock:
-            if (watch := self._active.get(name)) is not None:
+            for watch in self._named(name):
                 self._look_between(watch, self._here("unwatch"))
                 self._end(watch)
 
+    def _named(self, name: str) -> list[Watch]:
+        return [watch for watch in self._active if watch.name == name]
+
     def _begin(self, watch: Watch) -> None:
-        self._active[watch.name], self.wanted = watch, True
+        self._active[watch], self.wanted = None, True
         self._look_between(watch, self._here("watch"))
 
     def _end(self, watch: Watch) -> None:
         self._report_quiet(watch)
-        self._active.pop(watch.name, None)
+        self._active.pop(watch, None)
         self.wanted = bool(self._active or self._rules)
 
     def _end_step(self) -> None:
         with self._lock:
-            for watch in list(self._active.values()):
+            for watch in list(self._active):
                 self._look_between(watch, self._here("the end of the step"))
                 self._report_quiet(watch)
                 watch.has_changed = False
@@ -116,13 +120,11 @@ class Watches:
                     self._apply(rule, tensor, rule.output_of)
 
     def _apply(self, rule: WatchRule, tensor: torch.Tensor, name: str) -> None:
+        """Each result gets a watch of its own, and they share the limit."""
         with self._lock:
             self._matched.add(rule)
-            earlier = self._ended.get(name)
-            if name not in self._active and not (earlier and earlier.changes == rule.limit):
-                watch = self._ended[name] = Watch(name, region_of(tensor), rule.limit, rule.full, rule.until)
-                watch.changes = earlier.changes if earlier else 0
-                self._begin(watch)
+            if self._changes[name] != rule.limit and (rule.output_of is not None or not self._named(name)):
+                self._begin(Watch(name, region_of(tensor), rule.limit, rule.full, rule.until))
 
     def report_unmatched(self) -> None:
         for rule in self._rules:
@@ -136,7 +138,7 @@ class Watches:
     def before(self, call: Call, source: Source | None, written: list[torch.Tensor]) -> Watching:
         watching = Watching(Site(call, source))
         with self._lock, internals.unobserved():
-            for watch in list(self._active.values()):
+            for watch in list(self._active):
                 self._look_between(watch, watching.site)
                 if windows := watch.region.overlaps(written):
                     watching.declared[watch] = windows, watch.region.outside(windows)
@@ -145,7 +147,7 @@ class Watches:
     def after(self, watching: Watching, results: list[torch.Tensor], work: Any = None) -> None:
         site = watching.site
         with self._lock, internals.unobserved():
-            for watch in list(self._active.values()):
+            for watch in list(self._active):
                 windows, before = watching.declared.get(watch, ([], None))
                 if windows and site.call.collective is not None:
                     watch.collective = site, work
@@ -173,7 +175,7 @@ class Watches:
     def _look(self, watch: Watch, site: Site, change: str) -> bool:
         """Returns whether it has changed."""
         recorder = self._recorder
-        if not recorder.live or recorder.tape is not None or watch.name not in self._active:
+        if not recorder.live or recorder.tape is not None or watch not in self._active:
             return False
         with internals.unobserved():
             tensor = watch.region.tensor()
@@ -194,10 +196,12 @@ class Watches:
         watch.state, watch.known_in = state, (recorder.step, recorder.interruptions)
         if before is None or not is_comparable:
             return False
-        watch.changes, watch.has_changed = watch.changes + 1, True
-        if watch.changes == watch.limit:
+        watch.has_changed = True
+        self._changes[watch.name] += 1
+        if self._changes[watch.name] == watch.limit:
             recorder.note(f"The watch {watch.name!r} ended at its limit of {watch.limit} change(s).")
-            self._end(watch)
+            for each in self._named(watch.name):
+                self._end(each)
         call = self._record(watch, site.call, change)
         call.inputs, call.outputs = [("before", before, "activation", True)], [("after", known, "activation", True)]
         if change == fmt.BETWEEN_OPERATORS and self._last is not None:
