@@ -1,13 +1,16 @@
 """Brings one of our dumps and one of msprobe's down to what both record: the modules below the root."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from npu_probe.analysis.alignment import align
+from npu_probe.analysis.levels import narrowed
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record, Value
 
+_ROOT = re.compile(r"[^.]+#\d+")
 ACROSS_TOOLS_NOTE = (
     "Against msprobe's dump, only modules and saved values are compared, at its levels L0, mix and debug. It has no "
     "record of the root module, of buffers or of the optimizer, and its operators are Python functions."
@@ -26,47 +29,57 @@ def at_module_level(
     has_root = any(record.kind == "module" and not record.module for record in theirs)  # our own export has
     has_values = any(record.kind == "value" for record in theirs)
     has_modules = any(record.kind == "module" for record in theirs) or not has_values
-    shared = _shared_parameters(ours)
-    theirs = _kept(theirs, lambda record: record.kind != "op" and _has_counterpart(record))
-    ours = _kept(
-        ours,
-        lambda record: (
-            has_values
-            if record.kind == "value"
-            else has_modules and record.kind == "module" and _is_module(record) and (has_root or bool(record.module))
-        ),
-    )
+    if not has_root:
+        _name_models(ours, theirs)
+
+    def they_would_record(record: Record) -> bool:
+        if record.kind != "module":
+            return record.kind == "value" and has_values
+        is_root = not record.module or _ROOT.fullmatch(record.module)
+        is_plain = record.phase != "optimizer" and "raised" not in record.flags and "(" not in record.module
+        return has_modules and is_plain and (has_root or not is_root)
+
+    shared, whole = _shared_parameters(ours), {r.module for r in theirs if r.phase == "backward" and r.forward}
+    theirs = _kept(theirs, lambda record: record.kind != "op" and _we_would_record(record, whole))
+    ours = _kept(ours, they_would_record)
     for mine, other in _likely_pairs(ours, theirs):
         _rename_ports(mine, other, shared)
     return (ours, theirs) if is_ours_first else (theirs, ours)
 
 
-def _is_module(record: Record) -> bool:
-    """Not an optimizer, a second root, a stage, a traced function or a module that is no part of the model."""
-    return record.phase != "optimizer" and "raised" not in record.flags and not {"(", "#"} & {*record.module}
+def _name_models(ours: list[Record], theirs: list[Record]) -> None:
+    """Given a list of models, msprobe puts an index first, where we have nothing or a name like `Decoder#1`."""
+    mine, their_modules = ({(r.module, r.op) for r in side if r.kind == "module"} for side in (ours, theirs))
+    if not all(re.match(r"\d+\.", path) for path, _ in their_modules) or their_modules <= mine:
+        return
+    roots = ["", *dict.fromkeys(f"{found[0]}." for r in ours if (found := _ROOT.match(r.module)))]
+    names: dict[str, str] = {}
+    for index in sorted({path.partition(".")[0] for path, _ in their_modules}, key=int)[: len(roots)]:
+        below = [(path.partition(".")[2], op) for path, op in their_modules if path.startswith(f"{index}.")]
+        matches = {root: sum((root + path, op) in mine for path, op in below) for root in roots}
+        names[index] = max(roots, key=matches.__getitem__)
+        roots.remove(names[index])
+    renamed = {r: names[index] + rest for r in theirs for index, _, rest in [r.module.partition(".")] if index in names}
+    if len({(path, r.op) for r, path in renamed.items()} & mine) > len(their_modules & mine):
+        for record, path in renamed.items():
+            record.module = path
 
 
-def _has_counterpart(record: Record) -> bool:
+def _we_would_record(record: Record, with_backward: set[str]) -> bool:
     """We have no backward record of a module that hands its input on, nor one for a tied weight's gradient."""
     if record.kind != "module" or record.phase == "forward":
         return "raised" not in record.flags
-    forward = record.forward
-    given = [value.content.summary for value in forward.inputs] if forward else []
-    return forward is not None and not all(value.content.summary in given for value in forward.outputs)
+    if (forward := record.forward) is None:
+        return record.module not in with_backward
+    given = [value.content.summary for value in forward.inputs]
+    return not all(value.content.summary in given for value in forward.outputs)
 
 
 def _kept(records: list[Record], is_wanted: Callable[[Record], bool]) -> list[Record]:
     """msprobe numbers a module's calls through the step, recomputations too."""
-    kept = list(filter(is_wanted, records))
-    present, counts = set(kept), Counter[tuple[str, str]]()
+    kept, counts = narrowed(records, is_wanted), Counter[tuple[str, str]]()
     for record in kept:
         line = record.line
-        while record.parent is not None and record.parent not in present:
-            record.parent = record.parent.parent
-        for values, maker in ((record.inputs, None), (record.outputs if line.kind == "module" else [], record)):
-            for value in values:
-                if value.content.producer is not None and value.content.producer not in present:
-                    value.content.producer = maker
         line.root, line.flags = None, tuple(flag for flag in line.flags if flag != "recomputed")
         if line.kind == "module":
             line.call = counts[record.module, line.phase]
@@ -97,10 +110,13 @@ def _rename_ports(mine: Record, other: Record, shared: set[str | None]) -> None:
     if mine.phase == "backward":
         for record in (mine, other):
             record.outputs = [v for v in record.outputs if not (v.path in parameters and parameters[v.path] in shared)]
+        if given.repeats_an_input:  # we record the sum of its gradients, and msprobe each share
+            mine.outputs = [value for value in mine.outputs if value.path in parameters]
     inputs = [value for value in mine.inputs if value.role != "buffer"]
     outputs = [value for value in mine.outputs if not value.written]
     is_forward = mine.phase == "forward"
-    mine.inputs, other.inputs = _paired(inputs, other.inputs, named if is_forward else set())
+    if is_forward or other.forward is not None:
+        mine.inputs, other.inputs = _paired(inputs, other.inputs, named if is_forward else set())
     results = _paired(outputs, other.outputs, set() if is_forward else named)
     if results[0] or not is_forward:  # or else the results stay, and show a shape that differs or count as unchecked
         mine.outputs, other.outputs = results

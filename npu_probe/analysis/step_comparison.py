@@ -13,12 +13,13 @@ from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.judge import Judge, Judgement
 from npu_probe.analysis.last_views import unchecked_views
+from npu_probe.analysis.levels import shared_kinds
 from npu_probe.analysis.noise import measure_noise
 from npu_probe.analysis.padding import blind_row_noise
 from npu_probe.analysis.pairing import pair_records
 from npu_probe.analysis.precision import UNITS, prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
-from npu_probe.analysis.stages import clobbered_inputs, drop_boundaries, is_stage
+from npu_probe.analysis.stages import clobbered_inputs, drop_boundaries
 from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
 from npu_probe.storage.format import FORMAT_NAME, Header
 from npu_probe.storage.records import Record
@@ -61,7 +62,7 @@ def compare_step(
         target, reference = at_module_level(target, reference, headers)
         notes.append(ACROSS_TOOLS_NOTE)
     elif headers[0].config.get("level") != headers[1].config.get("level"):
-        target, reference = _shared_kinds(target, headers[1]), _shared_kinds(reference, headers[0])
+        target, reference = shared_kinds(target, headers[1]), shared_kinds(reference, headers[0])
     pairing, differences = pair_records(target, reference), Differences()
     dtype = max(dtypes, key=UNITS.__getitem__)
     judge = Judge(dtype, exact, measure_noise(noise, reference) if noise else {}, detailed)
@@ -102,15 +103,3 @@ def _one_random(culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:
     """Once the generators are apart, every later draw differs."""
     later = set([finding for finding, culprit in culprits.items() if culprit.cause == "random"][1:])
     return {finding: culprit for finding, culprit in culprits.items() if finding not in later}
-
-
-def _shared_kinds(records: list[Record], other: Header) -> list[Record]:
-    """Runs at different levels are compared at what both have recorded."""
-    absent = {"L0": "op", "L1": "module"}.get(other.config.get("level", ""))
-    kept = [record for record in records if record.kind != absent or is_stage(record)]
-    if absent is None or not kept:
-        return records
-    for record in kept:
-        if record.parent is not None and record.parent.kind == absent and not is_stage(record.parent):
-            record.parent = None
-    return kept

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -93,16 +93,10 @@ class SingleSave:
             slot = slot._replace(micro_step=0 if slot.micro_step is None else slot.micro_step + 1)
         if slot.micro_step != micro_step:
             warn(f"{tag!r} has been saved under this step and micro step, so it goes to the next free micro step.")
-        members = (
-            value.items()
-            if isinstance(value, Mapping)
-            else enumerate(value)
-            if isinstance(value, list | tuple)
-            else [(None, value)]
-        )
-        arrays = {
-            slot._replace(key=None if key is None else str(key)): _as_array(tag, member) for key, member in members
-        }
+        members = list(_members(value, None))
+        arrays = {slot._replace(key=key): _as_array(tag, member) for key, member in members}
+        if len(arrays) < len(members):
+            raise ConfigError(f"Two keys under {tag!r} give the same file name. Rename one.")
         if any(
             each.key == "" or len(os.fsencode(each.path(self._root, "").name)) > _LONGEST_NAME
             for each in (slot, *arrays)
@@ -111,13 +105,8 @@ class SingleSave:
                 f"The tag {tag[:40]!r} and its keys make no file name. Use short ones that are not empty."
             )
         described = {each.key: None if array is None else _statistics(array) for each, array in arrays.items()}
-        nest = (
-            described
-            if isinstance(value, Mapping)
-            else [*described.values()]
-            if None not in described
-            else described[None]
-        )
+        is_flat_list = isinstance(value, list | tuple) and all(str(key).isdecimal() for key in described)
+        nest = list(described.values()) if is_flat_list else described.get(None, described)
         try:
             slot.path(self._root, "").parent.mkdir(parents=True, exist_ok=True)
             for each, array in arrays.items():
@@ -144,6 +133,14 @@ def _entries(data: object) -> list[tuple[str, object]]:
     return list(data.items())
 
 
+def _members(value: object, key: str | None) -> Iterator[tuple[str | None, object]]:
+    if not isinstance(value, Mapping | list | tuple):
+        yield key, value
+        return
+    for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _members(member, str(name) if key is None else f"{key}.{name}")
+
+
 def _as_array(tag: str, value: object) -> Array | None:
     if isinstance(value, torch.Tensor):
         with internals.unobserved():
@@ -153,7 +150,7 @@ def _as_array(tag: str, value: object) -> Array | None:
     elif isinstance(value, np.ndarray | np.generic | bool | int | float) and np.asarray(value).dtype.kind in "biufc":
         return np.asarray(value)
     if value is not None:
-        warn(f"A {type(value).__name__} under {tag!r} is not saved. Give tensors, or a flat list or dict of them.")
+        warn(f"A {type(value).__name__} under {tag!r} is not saved. Give tensors, arrays, numbers or nests of them.")
     return None
 
 

@@ -53,18 +53,19 @@ class Watchdog:
         for reading in readings.unrecorded:
             by_quantity["earlier_param" if reading.quantity == "param" else reading.quantity].append(reading)
         by_quantity["unclipped"] = [readings.unclipped.get(each.name, each) for each in by_quantity["grad"]]
-        for quantity in ("unclipped", "grad", "local_grad"):
+        by_quantity["discarded"] = list(readings.discarded)
+        for quantity in ("discarded", "unclipped", "grad", "local_grad"):
             by_quantity[quantity].sort(key=lambda reading: self._backward_rank(reading.name))
         alerts = self._nonfinite(readings, by_quantity)
         gradients = by_quantity["unclipped"]
-        if not readings.skipped and not any(reading.is_nonfinite for reading in gradients):
+        if readings.is_step and not readings.skipped and not any(reading.is_nonfinite for reading in gradients):
             alerts += self._sizes(readings.step, gradients)
         return [alert for alert in alerts if alert.kind in self._kinds]
 
     def _nonfinite(self, readings: StepReadings, by_quantity: dict[str, list[Reading]]) -> list[Alert]:
         self._skipped_steps = self._skipped_steps + 1 if readings.skipped else 0
         is_overflow = readings.skipped and readings.loss_scale > 1 and self._skipped_steps < MOST_SKIPS
-        gradients = () if is_overflow else ("unclipped", "grad", "local_grad", "activation_grad")
+        gradients = () if is_overflow else ("discarded", "unclipped", "grad", "local_grad", "activation_grad")
         was_nonfinite, self._was_nonfinite = self._was_nonfinite, False
         for quantity in ("earlier_param", "activation", *gradients, "exp_avg", "exp_avg_sq", "update", "param"):
             # A mask's -inf is a proper activation.
@@ -89,6 +90,10 @@ class Watchdog:
         )
         if inherited:
             detail += ", which came with the reduction or the clipping: look at the other ranks"
+        elif not readings.is_step:
+            detail += " when the monitor closes"
+        elif quantity == "discarded":
+            detail += ", in an iteration that was left without an update"
         elif quantity == "earlier_param":
             detail += " before the update"
         elif quantity == "unclipped" and len(bad) == len(by_quantity[quantity]) > 1:

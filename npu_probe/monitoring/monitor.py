@@ -144,9 +144,9 @@ class Monitor:
     def _finish(self, writer: Writer, readings: StepReadings, skipped: Later, loss_scale: Later) -> list[Alert]:
         try:
             readings.settle(skipped, loss_scale)
-            for line in readings.lines(self._ids, self._roster.position):
+            for line in readings.lines(self._ids, self._roster.position) if readings.is_step else ():
                 writer.put(line)
-            self._recorded_any |= bool(readings.recorded or readings.local)
+            self._recorded_any |= readings.is_step and bool(readings.recorded or readings.local)
             alerts = self._watchdog.judge(readings)
         except Exception as error:
             self.note(f"Steps are missing, because finishing one failed ({type(error).__name__}: {error}).", True)
@@ -193,6 +193,12 @@ class Monitor:
             readings = self._observer.readings
             if readings is not None and any(each.quantity == "grad" for each in readings.recorded):
                 self._hand_over(writer, False, 1.0)  # the update raised, or another optimizer was still to come
+            elif "nonfinite" in self._options.alerts and self._enabled and not writer.failed:
+                # A NaN may have stopped the run before its update, or come after the last recorded step.
+                self._observer.readings = readings = readings or StepReadings(self.current_step)
+                readings.is_step = False
+                self._observer.at_rest(self._adapter.at_rest)
+                self._hand_over(writer, False, 1.0)
             self._undo.close()
             self.flush()
             self._report_gaps()

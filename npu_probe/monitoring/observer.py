@@ -67,6 +67,8 @@ class Observer:
         def read(readings: StepReadings) -> None:
             divisor = Later(scale)
             for entry, part in self._selected(gradients):
+                if self._alerts and entry.name in readings.unclipped:
+                    readings.discarded.append(readings.unclipped[entry.name])
                 readings.unclipped[entry.name] = _measure(entry, "grad", part.tensor, part.shard, divisor)
 
         if self._alerts or self.wants("grad"):
@@ -85,6 +87,14 @@ class Observer:
                     readings.recorded.append(_measure(entry, "sign_agreement", agreement, quantities.shard_of(piece)))
 
         self._guarded("gradients", read)
+
+    def at_rest(self, pieces: Callable[[], Iterable[Piece]]) -> None:
+        def read(readings: StepReadings) -> None:
+            for entry, piece in self._selected(pieces):
+                held = {"param": piece.master, "grad": piece.grad}
+                readings.unrecorded += [_measure(entry, q, t, piece.shard) for q, t in held.items() if t is not None]
+
+        self._guarded("the last gradients", read)
 
     def after_update(self, pieces: Callable[[], Iterable[Piece]]) -> None:
         def read(readings: StepReadings) -> None:

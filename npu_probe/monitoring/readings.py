@@ -95,12 +95,14 @@ class StepReadings:
     unclipped: dict[str, Reading] = field(default_factory=dict)
     # For alerts alone: gradients that are not recorded, and parameters as they were before the update.
     unrecorded: list[Reading] = field(default_factory=list)
+    discarded: list[Reading] = field(default_factory=list)  # gradients that were clipped, and then replaced
+    is_step: bool = True  # and not the last look, which gets no records
     skipped: bool = False
     loss_scale: float = 1.0
     computed_in: str | None = None
 
     def _all(self) -> list[Reading]:
-        return [*self.local.values(), *self.recorded, *self.unclipped.values(), *self.unrecorded]
+        return [*self.local.values(), *self.recorded, *self.unclipped.values(), *self.unrecorded, *self.discarded]
 
     @property
     def on_host(self) -> bool:

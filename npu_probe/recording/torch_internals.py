@@ -23,7 +23,10 @@ _exclude = _C._SetExcludeDispatchKeyGuard
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")  # `backward` and `grad` both go through it
 # `clip_grad_norm_` looks the first up at each call, so it is seen however it was imported.
-CLIPPING_ENTRIES = ((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_"))
+CLIPPING_ENTRIES = (
+    *((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_")),
+    *((nn.utils.clip_grad, "clip_grad_value_"), (nn.utils, "clip_grad_value_")),
+)
 FSDP_REDUCTION = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_reduce")
 LEAF_NODE: type = _C._functions.AccumulateGrad
 

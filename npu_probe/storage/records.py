@@ -191,6 +191,12 @@ class Record:
         """What a watch found, if the record is a watch's."""
         return self.line.arguments.get("change") if WATCH in self.line.flags else None
 
+    @property
+    def repeats_an_input(self) -> bool:
+        """One tensor is given as several arguments, as to self-attention."""
+        given = [value.content for value in self.inputs if value.role == "activation"]
+        return len(set(given)) < len(given)
+
     def matches(self, pattern: str) -> bool:
         """Whether its name, module or operator is this text, or matches it as a glob."""
         return any(text == pattern or fnmatchcase(text, pattern) for text in (self.name, self.module, self.op))

@@ -86,3 +86,9 @@ def test_ranks_have_folders_of_their_own_and_nothing_is_written_over(tmp_path, m
 def test_bad_input(tmp_path, call, words):
     with pytest.raises(npu_probe.ProbeError, match=words):
         call(tmp_path)
+
+
+def test_a_nest_of_any_depth_is_kept(tmp_path):
+    SingleSave(tmp_path).save({"cache": [{"k": torch.ones(1)}, [2.0, 3.0]]})
+    (record,) = npu_probe.load(tmp_path).records()
+    assert {value.path: value.norm for value in record.outputs} == {"value.0.k": 1, "value.1.0": 2, "value.1.1": 3}

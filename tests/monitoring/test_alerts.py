@@ -1,5 +1,6 @@
 """An alert names the first parameter and step, and a healthy run raises none."""
 
+import contextlib
 import functools
 import logging
 
@@ -183,3 +184,37 @@ def test_alert_captures_the_next_step(tmp_path):
     records = list(captured.records())
     assert {record.phase for record in records} == {"forward", "backward", "optimizer"}
     assert next(each for each in records if each.module == "4").outputs[0].tensor() is not None
+
+
+def clip(model, limit=1.0, **options):
+    return nn.utils.clip_grad_norm_(model.parameters(), limit, **options)
+
+
+ENDINGS = {
+    "raises": lambda model, optimizer: (clip(model, error_if_nonfinite=True), optimizer.step()),
+    "skips by hand": lambda model, optimizer: clip(model).isfinite() and optimizer.step(),
+    "clips twice": lambda model, optimizer: (clip(model), clip(model, torch.inf), optimizer.step()),
+    "clips values": lambda model, optimizer: (nn.utils.clip_grad_value_(model.parameters(), 1), optimizer.step()),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_infinite_gradient_is_named_however_the_iteration_ends(tmp_path, ending):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with contextlib.suppress(RuntimeError), npu_probe.monitor(model, optimizer, tmp_path):
+        for step in range(6):
+            optimizer.zero_grad()
+            loss_of(model, step).backward()
+            model[2].weight.grad[0, 0] += torch.inf if step == 3 else 0
+            ENDINGS[ending](model, optimizer)
+    assert [(a.kind, a.parameter, a.step) for a in npu_probe.load(tmp_path).alerts] == [("nonfinite", "2.weight", 3)]
+
+
+def test_a_nan_after_the_last_recorded_step_is_seen_at_the_end(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with npu_probe.monitor(model, optimizer, tmp_path, interval=4):
+        train(model, optimizer, 7, lambda step: step == 6 and model[2].bias.grad.fill_(torch.nan))
+    run = npu_probe.load(tmp_path)
+    assert ([(each.parameter, each.quantity) for each in run.alerts], run.steps) == ([("2.bias", "param")], [0, 4])

@@ -32,6 +32,8 @@ def find_in_metrics(run: Run) -> Inspection:
         result.notes.append(
             f"The loss scaler took back {len(overflows):,} overflow(s), the first in step {overflows[0]}."
         )
+    if not result.culprits and run.steps != list(range(len(run.steps))):
+        result.notes.append("Not every step was recorded. Between them, a NaN is seen only if it stays in the weights.")
     if result.culprits:
         step = result.culprits[0].step
         result.notes.append(f"To find the operator, capture with steps=[{step}] and run `nan` on that dump.")

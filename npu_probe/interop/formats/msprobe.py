@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_probe.errors import DumpError
-from npu_probe.interop.calls import Call, Remarks, Stored, broken
+from npu_probe.interop.calls import Call, Remarks, Stored, broken, unknown_inputs
 from npu_probe.interop.foreign import claim, make_run
 from npu_probe.interop.msprobe_values import is_tensor, leaves, plain, read_json, stored
 from npu_probe.storage.format import MSPROBE
@@ -108,14 +108,15 @@ class _Step:
         return self._with_gradients(list(calls.values()), gradients)
 
     def _with_gradients(self, calls: list[Call], gradients: list[tuple[re.Match[str], Any, int]]) -> list[Call]:
-        """They join the module's backward record next to them. Those of a tied weight come later, and stand alone."""
+        """They join the module's backward record next to them. Without one, as for a tied weight, they stand alone."""
         places = [at for at, call in enumerate(calls) if (call.kind, call.phase) == ("module", "backward")]
         ordered = [(float(at), call) for at, call in enumerate(calls)]
         for match, record, position in gradients:
             after, module = bisect.bisect_left(places, position), match["path"] or ""
             neighbours = (calls[at] for at in reversed(places[max(0, after - 1) : after + 1]))
             if (owner := next((each for each in neighbours if each.module == module), None)) is None:
-                owner = Call(match.string, module, match["op"], kind="module", phase="backward")
+                owner = Call(match.string, module, match["op"], unknown_inputs(), kind="module", phase="backward")
+                owner.input_role, owner.parent = "gradient", calls[places[after - 1]].parent if after else None
                 ordered.append((position - 0.5, owner))
             for parameter, nest in record.items():
                 self._take(_alone(nest), parameter, owner.outputs, {})

@@ -82,6 +82,10 @@ class Adapter(ABC):
     def modules(self) -> Iterable[tuple[str, nn.Module]]:
         """Each module with its path, without wrappers. Equal paths on two ranks mean the same layer."""
 
+    def at_rest(self) -> Iterable[Piece]:
+        """What can be read safely between two steps, for a last look when the monitor closes."""
+        return ()
+
     @abstractmethod
     def install(self, listener: Listener, undo: contextlib.ExitStack) -> None:
         """Begin to tell the listener. Whatever is patched or hooked is given to `undo`."""

@@ -24,6 +24,7 @@ class PlainAdapter(Adapter):
     def __init__(self, models: Sequence[nn.Module], optimizers: list[Any]) -> None:
         super().__init__(models, optimizers)
         self._finished: set[int] = set()
+        self._clipped: dict[int, tuple[int, int]] = {}  # by parameter: its gradient as clipping left it
         self._updates = 0
         self._skipped: bool | torch.Tensor = False
         self._loss_scale: Scale = 1.0
@@ -118,6 +119,7 @@ class PlainAdapter(Adapter):
     def _end_step(self) -> None:
         skipped, self._skipped = self._skipped, False
         self._finished.clear()
+        self._clipped.clear()
         self._listener.end_step(skipped, self._loss_scale)
 
     def _step_unknown(self, optimizer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -147,10 +149,23 @@ class PlainAdapter(Adapter):
 
         def gradients() -> Iterator[Part]:
             ours = {id(parameter) for optimizer in self.optimizer for parameter, _ in self._parameters(optimizer)}
-            return (Part(each, each.grad) for each in parameters if id(each) in ours and each.grad is not None)
+            fresh = (each for each in parameters if id(each) in ours and self._clipped.get(id(each)) != _stamp(each))
+            return (Part(each, each.grad) for each in fresh if each.grad is not None)
 
         self._listener.before_clipping(gradients)
-        return original(parameters, *args, **kwargs)
+        result = original(parameters, *args, **kwargs)
+        self._clipped |= {id(each): _stamp(each) for each in parameters}  # a second call would show them clipped
+        return result
+
+    def at_rest(self) -> Iterator[Piece]:
+        """Under a loss scaler, gradients that no update has taken may overflow and be healthy."""
+        is_scaled = isinstance(self._loss_scale, torch.Tensor)
+        pieces = (piece for optimizer in self.optimizer for piece in self._pieces(optimizer))
+        return (piece._replace(grad=None) if is_scaled else piece for piece in pieces)
+
+
+def _stamp(parameter: torch.Tensor) -> tuple[int, int]:
+    return id(parameter.grad), 0 if parameter.grad is None else internals.version(parameter.grad)
 
 
 def _unwrapped(optimizer: Any) -> Any:

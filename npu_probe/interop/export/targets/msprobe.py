@@ -124,6 +124,8 @@ class _Step:
             for side, values in (("input", record.inputs), ("output", record.outputs))
         }
         entry = {side: [leaf for path, leaf in found if path not in parameters] for side, found in leaves.items()}
+        if forward is not None and forward.repeats_an_input:  # we have the sum of its gradients, not each share
+            entry["output"] = []
         found = {name: self._filled_entry(entry, name)}
         if gradients := {path: use for path, use in leaves["output"] if path in parameters}:
             stem = f"{name.rsplit('.', 2)[0]}.parameters_grad"
