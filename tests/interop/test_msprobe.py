@@ -154,3 +154,25 @@ def test_saved_values_of_either_tool(tmp_path):
         assert only(npu_probe.load(folder), name="y#1", step=1).outputs[0].tensor().tolist() == [0, 4, 8, 12]
     files = [sorted(each.relative_to(side) for each in (side / "single").rglob("*")) for side in (ours, theirs)]
     assert files[0] == files[1]
+
+
+MODELS = """
+    import torch
+    from torch import nn
+    from {tool} import PrecisionDebugger
+    torch.manual_seed(0)
+    front = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4, eps={eps}), nn.ReLU(inplace=True), nn.Linear(6, 8))
+    back = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, dropout=0), nn.Linear(8, 2))
+    debugger = PrecisionDebugger(task="tensor", level="L0", dump_path="{name}")
+    debugger.start([front, back])
+    back(front(torch.randn(5, 3, 8))).square().mean().backward()
+    debugger.stop()
+"""
+
+
+def test_a_list_of_models_with_self_attention_and_work_in_place(tmp_path):
+    run_script(tmp_path, MODELS.format(tool="msprobe.pytorch", eps=1e-5, name="theirs"), PYTHONPATH=vendor.msprobe())
+    for name, eps in {"good": 1e-5, "bad": 0.1}.items():
+        run_script(tmp_path, MODELS.format(tool="npu_probe.compat", eps=eps, name=name))
+    assert npu_probe.compare(tmp_path / "good", tmp_path / "theirs").verdict in ("identical", "rounding")
+    assert [each.module for each in npu_probe.compare(tmp_path / "bad", tmp_path / "theirs").culprits] == ["1"]
