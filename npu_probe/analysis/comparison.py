@@ -14,7 +14,7 @@ from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
-from npu_probe.analysis.tables import open_tables
+from npu_probe.analysis.tables import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
@@ -55,7 +55,7 @@ def compare(
     plan = make_plan(target, reference, noise=noise, map=map, exact=exact, **chosen)
     with open_tables(csv, xlsx) as tables:
         if is_monitored(plan.target):
-            return _concluded(plan, compare_monitored(plan, tables, progress))
+            return carry_out_monitored(plan, tables, progress)
         return carry_out(plan, tables, workers, progress)
 
 
@@ -72,6 +72,10 @@ def carry_out(
         if steps.diverged_before:
             result.notes.append(f"The runs part already in step {min(steps.diverged_before)}, which was left out.")
     return _concluded(plan, result)
+
+
+def carry_out_monitored(plan: Plan, tables: Sequence[Tables] = (), progress: Progress | None = None) -> Result:
+    return _concluded(plan, compare_monitored(plan, tables, progress))
 
 
 def _concluded(plan: Plan, result: Result) -> Result:

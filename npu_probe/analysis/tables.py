@@ -103,13 +103,14 @@ class _Sheets:
     def __init__(self, book: Any, columns: Sequence[str]) -> None:
         self._book, self._columns = book, columns
         self._bold = book.add_format({"bold": True})
-        self._fills = {"culprit": book.add_format({"bg_color": "#FFC7CE"})}
+        self._red = book.add_format({"bg_color": "#FFC7CE"})
+        self._result_at = columns.index("call_result") if "call_result" in columns else None
         self._begin()
 
     def write(self, row: list[Cell]) -> None:
         if self._row == SHEET_ROWS:
             self._begin()
-        fill = self._fills.get(str(dict(zip(self._columns, row, strict=True)).get("call_result")))
+        fill = self._red if self._result_at is not None and row[self._result_at] == "culprit" else None
         for column, cell in enumerate(row):
             if isinstance(cell, int | float) and math.isfinite(cell):
                 self._sheet.write_number(self._row, column, cell, fill)

@@ -13,7 +13,7 @@ from npu_probe.interop.pt_files import describe_pt
 from npu_probe.storage.format import encode_float
 from npu_probe.summary.model import ONLY_STATISTICS, Summary
 
-_TENSOR_FOLDER = "dump_tensor_data"  # `dump_data_dir` in the file is wrong once the dump has been moved
+TENSOR_FOLDER = "dump_tensor_data"  # `dump_data_dir` in the file is wrong once the dump has been moved
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,8 +29,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_leaf(nest: Any) -> bool:
+    """A tensor or a plain value, as against a mapping of them."""
+    return isinstance(nest, dict) and isinstance(nest.get("type"), str)
+
+
 def leaves(nest: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(nest, dict) and isinstance(nest.get("type"), str):
+    if is_leaf(nest):
         yield path, nest
     elif isinstance(nest, dict | list):
         for key, member in nest.items() if isinstance(nest, dict) else enumerate(nest):
@@ -55,8 +60,8 @@ def stored(leaf: dict[str, Any], folder: Path, remarks: Remarks) -> Stored:
     if isinstance(name, str) and name.endswith(".pt"):
         try:
             if Path(name).name != name:
-                raise broken(folder / _TENSOR_FOLDER, f"the dump names {name!r}, which lies outside it")
-            return describe_pt(folder / _TENSOR_FOLDER / name)[0]
+                raise broken(folder / TENSOR_FOLDER, f"the dump names {name!r}, which lies outside it")
+            return describe_pt(folder / TENSOR_FOLDER / name)[0]
         except DumpError as error:
             reason = lost(error, remarks).reason
             return Stored(dtype, shape, reason=reason, summary=_summary(leaf, shape))

@@ -51,8 +51,8 @@ def read_tensor(path: Path, header: NpyHeader) -> Bytes:
     return np.ascontiguousarray(array, header.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
-def describe_npy(path: Path) -> Stored:
-    header = read_header(path)
+def describe_npy(path: Path, header: NpyHeader | None = None) -> Stored:
+    header = header or read_header(path)
     if header.dtype.kind not in "biufc":
         raise broken(path, f"it holds {header.dtype}, not numbers")
     return Stored(header.dtype.name, header.shape, functools.partial(read_tensor, path, header), maybe_bfloat16=True)

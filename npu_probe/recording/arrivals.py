@@ -17,7 +17,7 @@ import torch
 from npu_probe.patching import patch
 from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.memory import Geometry, Known, byte_range
+from npu_probe.recording.memory import Known, byte_range, geometry_of
 from npu_probe.recording.meter import Meter
 from npu_probe.recording.readable import has_storage
 from npu_probe.recording.selection import Choice
@@ -26,15 +26,11 @@ from npu_probe.storage import format as fmt
 _GRACE_SECONDS = 1.0  # the longest that the end of a step waits for results on the CPU, all together
 
 
-def _geometry(tensor: torch.Tensor) -> Geometry:
-    return int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype
-
-
 class Flight:
     """The results of one collective, on their way."""
 
     def __init__(self, tensors: list[torch.Tensor], work: Any, functional: bool, may_poll: bool) -> None:
-        self.spans = [(weakref.ref(tensor.untyped_storage()), *byte_range(_geometry(tensor))) for tensor in tensors]
+        self.spans = [(weakref.ref(tensor.untyped_storage()), *byte_range(geometry_of(tensor))) for tensor in tensors]
         self.on_host = all(tensor.is_cpu for tensor in tensors)
         self.functional = functional  # it ends with `wait_tensor`
         self.work = work
@@ -45,7 +41,7 @@ class Flight:
         self.over = threading.Event()
 
     def writes(self, tensor: torch.Tensor, anywhere_in_storage: bool = False) -> bool:
-        storage, (start, end) = tensor.untyped_storage(), byte_range(_geometry(tensor))
+        storage, (start, end) = tensor.untyped_storage(), byte_range(geometry_of(tensor))
         return any(
             reference() is storage and (anywhere_in_storage or (first < end and start < last))
             for reference, first, last in self.spans
@@ -170,7 +166,7 @@ class Arrivals:
         flight.over.set()
 
     def _measure(self, deferred: Known, tensor: torch.Tensor, choice: Choice) -> None:
-        geometry = _geometry(tensor)
+        geometry = geometry_of(tensor)
         known = self._meter.describe(tensor, geometry, deferred.role)
         line = known.line
         line.previous, line.producer, line.shard = deferred.id, deferred.line.producer, deferred.line.shard

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import npu_probe
 from npu_probe.analysis.choice import Wanted, chosen
-from npu_probe.analysis.comparison import Progress, carry_out, compare
+from npu_probe.analysis.comparison import Progress, carry_out, carry_out_monitored
 from npu_probe.analysis.nonfinite import find_nonfinite
 from npu_probe.analysis.plan import Dump, make_plan
 from npu_probe.analysis.result import Result
@@ -39,7 +39,7 @@ def write_comparison(
     # The verdict comes first in the file and is known last, so the data waits on disk.
     with output_file(output) as file, tempfile.TemporaryFile() as data:
         if is_monitored(plan.target):
-            result = compare(plan.target, plan.reference, progress=progress, **flags)
+            result = carry_out_monitored(plan, progress=progress)
             view, notes = _TRENDS, monitored.write_runs(data, plan, result.culprits)
         else:
             parts = Parts(data)

@@ -17,14 +17,14 @@ from npu_probe.storage.format import HISTOGRAM_BINS, SKIPPED_STEP, Line, Shard, 
 from npu_probe.storage.lines import LineDecoder
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.reader import Run
+from npu_probe.summary.definition import BUCKETS
 
 Floats = NDArray[np.float64]
 
 OF_PASSES = QUANTITIES[:4]  # made by forward and backward, not by the optimizer
 FIGURES = ("norm", "min", "max", "mean", "nan_count", "inf_count", "norm_before_clipping")
 NORM, MIN, MAX, MEAN, NANS, INFS, UNCLIPPED = range(len(FIGURES))
-_BUCKETS = 64
-_NO_SKETCH = np.full(_BUCKETS, np.nan, "<f4").tobytes()
+_NO_SKETCH = np.full(BUCKETS, np.nan, "<f4").tobytes()
 
 
 def is_monitored(run: Run) -> bool:
@@ -174,7 +174,7 @@ class Sheets:
         skipped = any(SKIPPED_STEP in call.flags for call in calls if call.flags)
         detailed = summaries if self._sketched else []
         packed = b"".join([summary.sketch or _NO_SKETCH for summary in detailed])
-        sketches = np.frombuffer(packed, "<f4").reshape(-1, _BUCKETS).astype(float)
+        sketches = np.frombuffer(packed, "<f4").reshape(-1, BUCKETS).astype(float)
         fingerprints = [summary.fingerprint for summary in detailed]
         computed_in = calls[0].returned.computed_in if calls and calls[0].returned else None
         about = skipped, decode_argument(loss_scale), computed_in

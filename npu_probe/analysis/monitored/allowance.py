@@ -6,6 +6,7 @@ import numpy as np
 
 from npu_probe.analysis.monitored.pairs import Mask, Pairs
 from npu_probe.storage.metrics import NORM, OF_PASSES, Floats
+from npu_probe.summary.definition import BUCKETS
 from npu_probe.summary.model import SKETCH_FLOOR
 
 MARGIN = 4.0
@@ -14,7 +15,6 @@ _ZERO_IN_THEORY = 32  # roundings of a typical element: all that the gradient of
 _FADING = 0.9  # for each recorded step
 _WANDERING = 2  # steps
 _FEW = 16  # elements, which may all be near zero by chance
-_BUCKETS = 64
 
 
 class Allowance:
@@ -25,7 +25,7 @@ class Allowance:
         self._step: int | None = None
         self._weights_differ = False
         self._peaks, self._recent, self._worst = np.zeros(0), np.zeros(0), np.zeros(0)
-        self._weights, self._offsets = np.zeros((0, _BUCKETS)), np.zeros((0, _BUCKETS))
+        self._weights, self._offsets = np.zeros((0, BUCKETS)), np.zeros((0, BUCKETS))
 
     @property
     def is_first(self) -> bool:

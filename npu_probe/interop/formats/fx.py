@@ -97,7 +97,7 @@ def _add(call: Call, file: _File, made: set[bytes], remarks: Remarks) -> None:
     elif small is not None and not is_result and (not takes_tensors or (is_number and small.tobytes() not in made)):
         call.arguments[path] = _plain(small.tolist())
     else:
-        ports[path] = describe_npy(file.path)
+        ports[path] = describe_npy(file.path, header)
 
 
 def _plain(item: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from npu_probe.errors import DumpError
 from npu_probe.interop.calls import Call, Remarks, Stored, broken, unknown_inputs
 from npu_probe.interop.foreign import claim, make_run
-from npu_probe.interop.msprobe_values import is_tensor, leaves, plain, read_json, stored
+from npu_probe.interop.msprobe_values import is_leaf, is_tensor, leaves, plain, read_json, stored
 from npu_probe.storage.format import MSPROBE
 from npu_probe.storage.reader import Run
 
@@ -207,7 +207,7 @@ def _with_plain_lists(nest: Any, path: str, others: dict[str, Any]) -> Any:
         return None
     if isinstance(nest, list):
         return [_with_plain_lists(each, f"{path}.{index}", others) for index, each in enumerate(nest)]
-    if isinstance(nest, dict) and not isinstance(nest.get("type"), str):
+    if isinstance(nest, dict) and not is_leaf(nest):
         return {key: _with_plain_lists(each, f"{path}.{key}", others) for key, each in nest.items()}
     return nest
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from npu_probe.interop.export.output import Names, Output, Steps, Use
 from npu_probe.interop.export.targets.pt import save
+from npu_probe.interop.msprobe_values import TENSOR_FOLDER, is_leaf
 from npu_probe.storage.format import DESTINATION, UNINITIALISED
 from npu_probe.storage.records import Content, Record, Value
 
-_TENSOR_FOLDER = "dump_tensor_data"
 _IN_FILE_NAMES = {"input_args": "input", "input_kwargs": "kwargs"}
 _NOTES = (
     "Operators are ATen's and named Aten.*, so against msprobe's own dumps only modules pair.",
@@ -61,7 +61,7 @@ class _Step:
         self._write_json("stack.json", {str(n): [names, [frame]] for n, (frame, names) in enumerate(stacks.items())})
 
     def _write_data(self, name: str, level: str, data: dict[str, Any]) -> None:
-        tensors = str((self._output.folder / self._folder / _TENSOR_FOLDER).resolve()) if self._has_tensors else None
+        tensors = str((self._output.folder / self._folder / TENSOR_FOLDER).resolve()) if self._has_tensors else None
         about = {"task": "tensor" if tensors else "statistics", "level": level, "framework": "pytorch"}
         self._write_json(name, about | {"dump_data_dir": tensors, "data": data})
 
@@ -145,7 +145,7 @@ class _Step:
             return self._leaf(nest, name)
         if isinstance(nest, list):
             return [self._filled(each, f"{name}.{index}") for index, each in enumerate(nest)]
-        if isinstance(nest, dict) and not isinstance(nest.get("type"), str):
+        if isinstance(nest, dict) and not is_leaf(nest):
             return {key: self._filled(each, f"{name}.{key}") for key, each in nest.items()}
         return nest
 
@@ -160,7 +160,7 @@ class _Step:
 
     def _file(self, use: Use, name: str) -> str | None:
         content, output, own = use.value.content, self._output, f"{self._file_names.new(name)}.pt"
-        file = f"{self._folder}/{_TENSOR_FOLDER}/{own}"
+        file = f"{self._folder}/{TENSOR_FOLDER}/{own}"
         if content in self._files:
             output.link(file, self._files[content])
         elif (data := output.read(content)) is not None:
@@ -215,7 +215,7 @@ def _scalar(argument: Any) -> Any:
 def _insert(nest: dict[str, Any], path: str, leaf: Any) -> None:
     first, _, rest = path.partition(".")
     inner = nest.get(first, {})
-    if rest and isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+    if rest and isinstance(inner, dict) and not is_leaf(inner):
         _insert(nest.setdefault(first, inner), rest, leaf)
     else:
         nest[path] = leaf
@@ -223,7 +223,7 @@ def _insert(nest: dict[str, Any], path: str, leaf: Any) -> None:
 
 def _listed(nest: Any) -> Any:
     """A mapping whose keys are all numbers was a list."""
-    if not isinstance(nest, dict) or isinstance(nest.get("type"), str):
+    if not isinstance(nest, dict) or is_leaf(nest):
         return nest
     members = {key: _listed(member) for key, member in nest.items()}
     if members and all(key.isdecimal() and int(key) < 2 * len(members) + 8 for key in members):
