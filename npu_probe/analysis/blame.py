@@ -159,7 +159,7 @@ class Blame:
         partner = self._pairing.sure.get(record)
         compared = partner is not None and len(record.outputs) == len(partner.outputs)
         for value, other in pair_values(record.outputs, partner.outputs if partner else []):
-            difference = self._compare(record, value, other) if other else None
+            difference = self._compare(record, value, other) if other and not _is_scratch(record, value) else None
             if partner and other and difference:
                 finding = Finding(record, value, other, difference, incoming.error)
                 allowed = self._operator_allowance(finding, partner, inputs, incoming)
@@ -292,6 +292,11 @@ class Blame:
         elif not difference.identical and value.status not in HOLDS_NO_DATA:
             self.all_identical = False
         return difference
+
+
+def _is_scratch(record: Record, result: Value) -> bool:
+    """A kernel's workspace, whose size may follow from the dtype or the processor. That of `empty` is the user's."""
+    return result.status == fmt.UNINITIALISED and record.outputs[0].status != fmt.UNINITIALISED
 
 
 def _at_least(flow: Flow, noise: float) -> Flow:

@@ -170,3 +170,15 @@ def test_details_and_close_calls(dump):
     assert (far.judgements["fc:Linear:forward"].error, far.unsettled) == (0, [])
     near = step(dump(nudged, 1e-2 * allowed / error, level="L0"), reference)
     assert (near.unsettled, near.judgements, near.pairs) == (["Fn:forward"], {}, {})
+
+
+@pytest.mark.parametrize(("status", "causes"), [("uninitialised", []), ("measured", ["shape"])])
+def test_the_size_of_a_kernels_scratch_result_is_no_fault(record, status, causes):
+    """An LSTM's workspace is smaller in bf16, but only on some processors. So the size is changed here."""
+    model, bags = nn.EmbeddingBag(8, 4), torch.tensor([[0, 1, 2], [3, 4, 5]])
+    runs = [record(model, lambda: model(bags), level="L1") for _ in range(2)]
+    target, reference = (list(run.records()) for run in runs)
+    kernel = next(each for each in target if "embedding_bag" in each.op)
+    next(value for value in kernel.outputs if value.status == status).content.line.shape = (99,)
+    result = compare_step(target, reference, (runs[0].header(), runs[1].header()), Drift())
+    assert [culprit.cause for culprit in result.culprits] == causes
