@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from npu_probe.analysis.conditioning import Operand, expected_error, share_that_jumps
-from npu_probe.analysis.difference import Differences, scale
+from npu_probe.analysis.distance import Differences, scale
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import Flow
 from npu_probe.analysis.op_kinds import base_name, is_transparent
-from npu_probe.analysis.precision import UNITS, is_discrete
+from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 

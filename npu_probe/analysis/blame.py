@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from npu_probe.analysis.align.stages import is_stage
 from npu_probe.analysis.allowance import REGION_MARGIN, Allowances, is_given, parameter_name
 from npu_probe.analysis.coverage import HOLDS_NO_DATA
-from npu_probe.analysis.difference import Difference, Differences
+from npu_probe.analysis.distance import Difference, Differences
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import CLEAN, Finding, Flow, join
 from npu_probe.analysis.judge import NOTHING, Judge
@@ -14,7 +15,6 @@ from npu_probe.analysis.op_kinds import inputs_read, is_gentle
 from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.plain_values import is_opaque, plain_differences, plain_results
 from npu_probe.analysis.settings import differing_settings
-from npu_probe.analysis.stages import is_stage
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 

@@ -5,22 +5,22 @@ import itertools
 import math
 from collections.abc import Iterable
 
+from npu_probe.analysis.align.stages import is_described
 from npu_probe.analysis.allowance import is_given
 from npu_probe.analysis.blame import Blame
-from npu_probe.analysis.difference import Differences
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.op_kinds import is_transparent
 from npu_probe.analysis.pairing import Pairing, pair_values
 from npu_probe.analysis.patterns import constant_factor, is_reordered
-from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.settings import differing_settings
-from npu_probe.analysis.stages import is_described
+from npu_probe.numerics.dtypes import UNITS
+from npu_probe.numerics.nonfinite import counts as counts_of
 from npu_probe.storage.format import DEFERRED, REGION, SKIPPED
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.model import has_only_statistics
-from npu_probe.summary.nonfinite import counts as counts_of
 
 Cause = tuple[str, str]  # a stable code, and a sentence
 

@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from npu_probe.analysis.across_ranks import Arising, origins
+from npu_probe.analysis.align.compiled import compiled_notes
+from npu_probe.analysis.align.names import MapSource
 from npu_probe.analysis.choice import Wanted, some
-from npu_probe.analysis.compiled import compiled_notes
-from npu_probe.analysis.module_map import MapSource
 from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Coverage, Culprit, Result
 from npu_probe.analysis.step_comparison import StepResult
-from npu_probe.analysis.tables import Tables, open_tables
+from npu_probe.analysis.tables.files import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from npu_probe.analysis.align.stages import is_covered_by_stages, is_stage
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.plain_values import is_opaque
 from npu_probe.analysis.result import Coverage
-from npu_probe.analysis.stages import is_covered_by_stages, is_stage
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npu_probe.analysis.difference import Difference
+from npu_probe.analysis.distance import Difference
 from npu_probe.storage.records import Content, Record, Value
 
 

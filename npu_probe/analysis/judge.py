@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from npu_probe.analysis.difference import scale
+from npu_probe.analysis.distance import scale
 from npu_probe.analysis.flow import Finding, Flow
 from npu_probe.analysis.noise import Noise
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.patterns import is_dominated, is_plainly_scaled
-from npu_probe.analysis.precision import is_discrete
+from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.summary.model import SKETCH_FLOOR

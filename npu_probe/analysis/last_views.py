@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from npu_probe.analysis.difference import Difference
+from npu_probe.analysis.distance import Difference
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.pairing import pair_values
 from npu_probe.storage.format import VIEW

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from npu_probe.analysis.difference import Difference, Differences
+from npu_probe.analysis.distance import Difference, Differences
 from npu_probe.analysis.pairing import pair_records, pair_values
 from npu_probe.storage.records import Content, Record
 

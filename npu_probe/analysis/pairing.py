@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from npu_probe.analysis.alignment import align
-from npu_probe.analysis.compiled import in_graph, name_ports, pair_loose_regions
-from npu_probe.analysis.difference import Differences
+from npu_probe.analysis.align.compiled import in_graph, name_ports, pair_loose_regions
+from npu_probe.analysis.align.stages import is_described, is_stage, match_ports
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.op_kinds import base_name, is_transparent
-from npu_probe.analysis.stages import is_described, is_stage, match_ports
+from npu_probe.analysis.sequences import align
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, cast
 
-from npu_probe.analysis.difference import Difference
+from npu_probe.analysis.distance import Difference
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.settings import Setting
 from npu_probe.storage.format import ValueLine

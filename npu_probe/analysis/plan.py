@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from npu_probe.analysis.align.names import MapSource, ModuleMap
 from npu_probe.analysis.choice import Choice, Wanted, some
 from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.module_map import MapSource, ModuleMap
 from npu_probe.analysis.step_comparison import StepResult, compare_step
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.loading import load

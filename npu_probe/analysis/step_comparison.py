@@ -3,24 +3,25 @@
 from dataclasses import dataclass, field
 
 from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
-from npu_probe.analysis.across_tools import ACROSS_TOOLS_NOTE, at_module_level, is_across_tools
+from npu_probe.analysis.align.compiled import excuse_unseen
+from npu_probe.analysis.align.levels import shared_kinds
+from npu_probe.analysis.align.other_tools import ACROSS_TOOLS_NOTE, at_module_level, is_across_tools
+from npu_probe.analysis.align.stages import clobbered_inputs, drop_boundaries
 from npu_probe.analysis.blame import Blame
 from npu_probe.analysis.causes import Explainer
-from npu_probe.analysis.compiled import excuse_unseen
 from npu_probe.analysis.coverage import count_coverage
-from npu_probe.analysis.difference import Differences
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.flow import Finding
 from npu_probe.analysis.judge import Judge, Judgement
 from npu_probe.analysis.last_views import unchecked_views
-from npu_probe.analysis.levels import shared_kinds
 from npu_probe.analysis.noise import measure_noise
 from npu_probe.analysis.padding import blind_row_noise
 from npu_probe.analysis.pairing import pair_records
-from npu_probe.analysis.precision import UNITS, prevailing_dtype
+from npu_probe.analysis.precision import prevailing_dtype
 from npu_probe.analysis.result import Coverage, Culprit
-from npu_probe.analysis.stages import clobbered_inputs, drop_boundaries
 from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
+from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.format import FORMAT_NAME, Header
 from npu_probe.storage.records import Record
 

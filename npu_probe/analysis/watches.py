@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from npu_probe.analysis.inspection import culprit_at
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.single.inspection import culprit_at
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record
 

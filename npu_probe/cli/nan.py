@@ -2,7 +2,7 @@
 
 import click
 
-from npu_probe.analysis.nonfinite import find_nonfinite
+from npu_probe.analysis.single.nan import find_nonfinite
 from npu_probe.cli.output import finish
 from npu_probe.interop.loading import load
 from npu_probe.report.inspection import format_inspection

@@ -2,7 +2,7 @@
 
 import click
 
-from npu_probe.analysis.replicas import check_ranks
+from npu_probe.analysis.single.ranks import check_ranks
 from npu_probe.cli.output import finish
 from npu_probe.interop.loading import load
 from npu_probe.report.inspection import format_inspection

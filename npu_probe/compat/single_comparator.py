@@ -12,9 +12,9 @@ from typing import cast
 
 import click
 
-from npu_probe.analysis.elementwise import measure
-from npu_probe.analysis.rows import Cell
-from npu_probe.analysis.tables import output_file, workbook
+from npu_probe.analysis.tables.elementwise import measure
+from npu_probe.analysis.tables.files import output_file, workbook
+from npu_probe.analysis.tables.rows import Cell
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.npy_files import describe_npy
 from npu_probe.interop.single_files import PATTERN, Slot, file_name

@@ -1,13 +1,13 @@
 """Carries out `on_nonfinite`."""
 
 from npu_probe.errors import NonFiniteError, warn
+from npu_probe.numerics.nonfinite import cause_of, counts, is_intended, report_lines, written_unseen
 from npu_probe.recording.memory import Known
 from npu_probe.recording.sources import Source
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 from npu_probe.storage.writer import Writer
 from npu_probe.summary.model import Summary
-from npu_probe.summary.nonfinite import cause_of, counts, is_intended, report_lines, written_unseen
 
 _NOT_MEASURED = Summary()
 

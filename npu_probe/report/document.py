@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import npu_probe
 from npu_probe.analysis.choice import Wanted, chosen
 from npu_probe.analysis.comparison import Progress, carry_out, carry_out_monitored
-from npu_probe.analysis.nonfinite import find_nonfinite
 from npu_probe.analysis.plan import Dump, make_plan
 from npu_probe.analysis.result import Result
-from npu_probe.analysis.tables import File, output_file
+from npu_probe.analysis.single.nan import find_nonfinite
+from npu_probe.analysis.tables.files import File, output_file
 from npu_probe.collector import collector_paused
 from npu_probe.interop.loading import load
 from npu_probe.report import monitored

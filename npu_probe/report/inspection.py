@@ -1,7 +1,7 @@
 """The results of `nan` and `ranks`, in a few lines of text."""
 
-from npu_probe.analysis.inspection import Inspection
-from npu_probe.summary.nonfinite import report_lines
+from npu_probe.analysis.single.inspection import Inspection
+from npu_probe.numerics.nonfinite import report_lines
 
 _PATH_ENDS = 3
 _MOST_OTHERS = 3

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from npu_probe.numerics.nonfinite import counts
 from npu_probe.option_values import Numbers
 from npu_probe.report.metrics import alert_lines
 from npu_probe.report.watches import describe_change, watch_lines
@@ -11,7 +12,6 @@ from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
-from npu_probe.summary.nonfinite import counts
 
 
 def overview(run: Run) -> Iterator[str]:

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from npu_probe.analysis.difference import scale
-from npu_probe.analysis.elementwise import Measures
+from npu_probe.analysis.distance import scale
 from npu_probe.analysis.pairing import pair_values
 from npu_probe.analysis.plan import ComparedStep
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.rows import Distances, call_result
+from npu_probe.analysis.tables.elementwise import Measures
+from npu_probe.analysis.tables.rows import Distances, call_result
 from npu_probe.report.pictures import Picture, picture
 from npu_probe.storage.lines import encode
 from npu_probe.storage.records import Content, Record, Value

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.analysis.arrays import CHUNK, Elements
-from npu_probe.analysis.elementwise import distances, readable
+from npu_probe.analysis.tables.elementwise import distances, readable
 from npu_probe.storage.records import Content
 
 _BINS = 40

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from npu_probe.analysis.inspection import culprit_at
+from npu_probe.analysis.single.inspection import culprit_at
 from npu_probe.checking.tally import Failure, Tally
 from npu_probe.report.verdict import format_error
 from npu_probe.storage.reader import Run

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from torch import nn
 
 import npu_probe
-from npu_probe.analysis.nonfinite import find_nonfinite
+from npu_probe.analysis.single.nan import find_nonfinite
 from npu_probe.cli import main
 from tests.cases.planted import ACT, CASES
 from tests.cases.workloads import Fn, train

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import npu_probe
-from npu_probe.analysis import tables
+from npu_probe.analysis.tables import files as tables
 from tests.report.support import AWKWARD, dump, invoke, model_of
 from tests.support import run_script
 

@@ -10,9 +10,9 @@ from npu_probe.analysis.monitored.culprits import absent_gradient, culprit_of, o
 from npu_probe.analysis.monitored.pairs import Mask, Pairer, Pairs
 from npu_probe.analysis.monitored.rows import rows
 from npu_probe.analysis.plan import Plan
-from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Coverage, Culprit, Result
-from npu_probe.analysis.tables import Tables as Files
+from npu_probe.analysis.tables.files import Tables as Files
+from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import Floats, recorded_quantities
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from npu_probe.analysis.inspection import Inspection, gaps_of
 from npu_probe.analysis.monitored.culprits import counts, culprit_of
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.single.inspection import Inspection, gaps_of
 from npu_probe.storage.format import Alert
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import NANS, UNCLIPPED, Metric

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.module_map import ModuleMap
-from npu_probe.analysis.precision import UNITS
+from npu_probe.analysis.align.names import ModuleMap
+from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Indices, Key, Layout, Row, Table
 from npu_probe.storage.metrics import INFS, MAX, MEAN, MIN, NANS, NORM, UNCLIPPED, Floats
 

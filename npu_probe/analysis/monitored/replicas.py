@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from npu_probe.analysis.inspection import Inspection, gaps_of
 from npu_probe.analysis.monitored.culprits import culprit_of
 from npu_probe.analysis.patterns import factor_between
-from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.single.inspection import Inspection, gaps_of
+from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import INFS, NANS, NORM
 from npu_probe.storage.reader import Run

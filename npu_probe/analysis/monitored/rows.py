@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from npu_probe.analysis.monitored.pairs import Mask, Pairs
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.rows import COLUMNS, Cell
+from npu_probe.analysis.tables.rows import COLUMNS, Cell
 from npu_probe.storage.merging import Key, Table
 from npu_probe.storage.metrics import FIGURES, UNCLIPPED
 

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from npu_probe.analysis.difference import Differences
-from npu_probe.analysis.precision import is_discrete
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.result import Coverage
+from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 

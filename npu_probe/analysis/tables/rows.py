@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npu_probe.analysis.difference import Differences
-from npu_probe.analysis.elementwise import ALL_EQUAL, Measures, estimated_cosine, measure
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.pairing import pair_values
 from npu_probe.analysis.plan import ComparedStep
+from npu_probe.analysis.tables.elementwise import ALL_EQUAL, Measures, estimated_cosine, measure
 from npu_probe.storage.records import Content, Record, Value
 
 Cell = str | int | float | None

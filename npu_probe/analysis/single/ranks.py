@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from npu_probe.analysis.difference import Differences
-from npu_probe.analysis.inspection import Inspection, culprit_at, gaps_of
-from npu_probe.analysis.matching import CollectiveMatcher
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.monitored.replicas import check_metrics
 from npu_probe.analysis.patterns import factor_between
-from npu_probe.analysis.precision import UNITS
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.single.collectives import CollectiveMatcher
+from npu_probe.analysis.single.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value

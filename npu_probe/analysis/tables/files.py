@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from npu_probe.analysis.plan import ComparedStep
-from npu_probe.analysis.rows import COLUMNS, Cell, rows
+from npu_probe.analysis.tables.rows import COLUMNS, Cell, rows
 from npu_probe.errors import ConfigError
 from npu_probe.interop.export.targets.csv import as_plain_text
 

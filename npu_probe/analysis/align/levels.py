@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from npu_probe.analysis.stages import is_stage
+from npu_probe.analysis.align.stages import is_stage
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record
 

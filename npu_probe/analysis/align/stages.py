@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from npu_probe.analysis.difference import Differences
-from npu_probe.analysis.inspection import culprit_at
-from npu_probe.analysis.precision import is_discrete
+from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.single.inspection import culprit_at
+from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 

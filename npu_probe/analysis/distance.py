@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.analysis.arrays import CHUNK, elements
-from npu_probe.analysis.precision import UNITS, is_discrete
 from npu_probe.errors import DumpError
+from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from npu_probe.analysis.alignment import align
-from npu_probe.analysis.levels import narrowed
+from npu_probe.analysis.align.levels import narrowed
+from npu_probe.analysis.sequences import align
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record, Value

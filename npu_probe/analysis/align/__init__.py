@@ -1,0 +1,1 @@
+"""Passes that turn the records of two runs into views that can be paired."""

@@ -1,0 +1,1 @@
+"""Checks of one dump, with no reference: `nan` and `ranks`."""
