@@ -12,7 +12,7 @@ from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
-from npu_probe.analysis.result import Coverage, Culprit, Result
+from npu_probe.analysis.result import Comparison, Coverage, Culprit
 from npu_probe.analysis.step_comparison import StepResult
 from npu_probe.analysis.tables.files import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
@@ -39,7 +39,7 @@ def compare(
     xlsx: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> Result:
+) -> Comparison:
     """Find where `target` parts from `reference`. Each process holds one step of one rank at a time.
 
     `noise` is a second healthy run, the measure of normal variation. `exact` demands equal bits.
@@ -61,7 +61,7 @@ def compare(
 
 def carry_out(
     plan: Plan, observers: Sequence[Observer] = (), workers: int | None = None, progress: Progress | None = None
-) -> Result:
+) -> Comparison:
     # Steps that were left out are read only if there is a finding, which their rounding might explain.
     skips = any(plan.choice.skipped.values()) and not plan.exact
     result = _quickest_walk(plan, workers, progress) if skips or not observers else None
@@ -74,11 +74,11 @@ def carry_out(
     return _concluded(plan, result)
 
 
-def carry_out_monitored(plan: Plan, tables: Sequence[Tables] = (), progress: Progress | None = None) -> Result:
+def carry_out_monitored(plan: Plan, tables: Sequence[Tables] = (), progress: Progress | None = None) -> Comparison:
     return _concluded(plan, compare_monitored(plan, tables, progress))
 
 
-def _concluded(plan: Plan, result: Result) -> Result:
+def _concluded(plan: Plan, result: Comparison) -> Comparison:
     result.culprits = _distinct(result.culprits)
     result.gaps = list(dict.fromkeys([*_gaps(plan, result.coverage), *result.gaps]))
     result.notes += [*plan.choice.notes(), *(plan.map.unmatched() if plan.map else ())]
@@ -86,12 +86,10 @@ def _concluded(plan: Plan, result: Result) -> Result:
         result.notes.append("The noise run is not whole, so it may show too little variation.")
     result.notes += compiled_notes(result.coverage, [*plan.target.warnings, *plan.reference.warnings])
     result.notes += _environment_differences(plan.target, plan.reference)
-    if result.culprits or result.gaps:
-        result.verdict = "diverged" if result.culprits else "inconclusive"
     return result
 
 
-def _quickest_walk(plan: Plan, workers: int | None, progress: Progress | None) -> Result:
+def _quickest_walk(plan: Plan, workers: int | None, progress: Progress | None) -> Comparison:
     runs, ranks = (plan.target, plan.reference), plan.choice.ranks
     count = worker_count(*runs, len(ranks)) if workers is None else min(workers, len(ranks))
     if count > 1 and plan.suits_workers:
@@ -101,9 +99,11 @@ def _quickest_walk(plan: Plan, workers: int | None, progress: Progress | None) -
     return _walk(plan, Steps(plan), progress)
 
 
-def _walk(plan: Plan, ranks: Steps | Workers, progress: Progress | None, observers: Sequence[Observer] = ()) -> Result:
+def _walk(
+    plan: Plan, ranks: Steps | Workers, progress: Progress | None, observers: Sequence[Observer] = ()
+) -> Comparison:
     """The verdict rests on the steps up to the first in which any rank has a culprit."""
-    result = Result("identical", [], Coverage())
+    result = Comparison()
     unsettled: dict[tuple[int, int], list[str]] = {}
     steps = sorted(set[int]().union(*plan.choice.steps.values()))
     done, total = 0, sum(map(len, plan.choice.steps.values()))
@@ -135,20 +135,20 @@ def _walk(plan: Plan, ranks: Steps | Workers, progress: Progress | None, observe
     return result
 
 
-def _name_culprits(result: Result, found: list[tuple[Culprit, Arising]]) -> None:
+def _name_culprits(result: Comparison, found: list[tuple[Culprit, Arising]]) -> None:
     result.culprits, consequences = origins(found)
     if consequences:
         first, others = consequences[0], some(sorted({culprit.rank for culprit in consequences}))
         result.notes.append(f"Later differences on rank {others}, from {first.name} on, are taken for consequences.")
 
 
-def _add(result: Result, step: StepResult) -> None:
+def _add(result: Comparison, step: StepResult) -> None:
     result.coverage.add(step.coverage)
     result.gaps = (result.gaps + step.gaps)[:5]
     result.notes += [note for note in step.notes if note not in result.notes]
     result.largest_error = max(result.largest_error, step.largest_error)
     if not step.identical:
-        result.verdict = "rounding"
+        result.same_bits = False
 
 
 def _distinct(culprits: list[Culprit]) -> list[Culprit]:

@@ -1,9 +1,9 @@
-"""What a comparison returns."""
+"""What every judging command returns, and the one rule for a pass."""
 
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Culprit:
     cause: str
     detail: str
     code: str = ""  # the text of the source line
+    parameter: str | None = None  # the one whose value, gradient or update is wrong
 
 
 @dataclass
@@ -58,23 +59,57 @@ class Coverage:
         self.uncovered_examples = (self.uncovered_examples + other.uncovered_examples)[:3]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Result:
-    verdict: str  # "identical", "rounding", "diverged" or "inconclusive"
-    culprits: list[Culprit]
-    coverage: Coverage
-    largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
+    """The answer of `compare`, `nan`, `ranks` or `replay`. Each adds fields of its own, and none its own rule."""
+
+    FOUND: ClassVar[str] = "diverged"  # the verdict if there is a culprit
+
+    culprits: list[Culprit] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what stands in the way of a pass
     notes: list[str] = field(default_factory=list)
-    # For "target" and "reference": the options of a capture that would settle what statistics leave open.
-    recapture: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was checked, nothing was found, and nothing that matters was left out."""
+        return self._has_checked() and not self.culprits and not self.gaps
+
+    @property
+    def verdict(self) -> str:
+        return self._word_for_pass() if self.passed else self.FOUND if self.culprits else "inconclusive"
+
+    def _has_checked(self) -> bool:
+        raise NotImplementedError
+
+    def _word_for_pass(self) -> str:
+        return "clean"
 
     def as_json(self) -> dict[str, Any]:
-        """Strict JSON has no infinity, so such an error is the string "inf"."""
+        """The fields, for strict JSON. That has no infinity, so such an error is the string "inf"."""
 
         def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
 
-        data = dataclasses.asdict(self, dict_factory=fields)
+        return {"verdict": self.verdict, **dataclasses.asdict(self, dict_factory=fields)}
+
+
+@dataclass(kw_only=True)
+class Comparison(Result):
+    """The result of `compare`. Its verdict is "identical", "rounding", "diverged" or "inconclusive"."""
+
+    coverage: Coverage = field(default_factory=Coverage)
+    same_bits: bool = True  # of all values that were compared
+    largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
+    # For "target" and "reference": the options of a capture that would settle what statistics leave open.
+    recapture: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def _has_checked(self) -> bool:
+        return self.coverage.judged > 0
+
+    def _word_for_pass(self) -> str:
+        return "identical" if self.same_bits else "rounding"
+
+    def as_json(self) -> dict[str, Any]:
+        data = super().as_json()
         data["coverage"] |= {"uncovered": self.coverage.uncovered, "fraction": self.coverage.fraction}
         return data

@@ -13,7 +13,7 @@ import npu_probe
 from npu_probe.analysis.choice import Wanted, chosen
 from npu_probe.analysis.comparison import Progress, carry_out, carry_out_monitored
 from npu_probe.analysis.plan import Dump, make_plan
-from npu_probe.analysis.result import Result
+from npu_probe.analysis.result import Comparison
 from npu_probe.analysis.single.nan import find_nonfinite
 from npu_probe.analysis.tables.files import File, output_file
 from npu_probe.collector import collector_paused
@@ -33,7 +33,7 @@ _TONES = {"diverged": "bad", "nonfinite": "bad", "alert": "bad", "inconclusive":
 
 def write_comparison(
     output: File, target: Dump, reference: Dump, progress: Progress | None = None, **flags: Any
-) -> Result:
+) -> Comparison:
     """`flags` are those of `compare`."""
     plan = make_plan(target, reference, **flags)
     # The verdict comes first in the file and is known last, so the data waits on disk.

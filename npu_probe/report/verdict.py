@@ -2,7 +2,7 @@
 
 import math
 
-from npu_probe.analysis.result import Coverage, Culprit, Result
+from npu_probe.analysis.result import Comparison, Coverage, Culprit
 
 _MOST_OTHERS = 4
 
@@ -11,7 +11,7 @@ def format_error(error: float) -> str:
     return "0" if error == 0 else "unbounded" if math.isinf(error) else f"{error:.1e}"
 
 
-def format_result(result: Result) -> str:
+def format_result(result: Comparison) -> str:
     lines = [f"{result.verdict.upper()}: {headline(result)}"]
     if result.culprits:
         lines += _describe(result.culprits[0])
@@ -35,7 +35,7 @@ def _place(culprit: Culprit) -> str:
     return culprit.module or "the top level"
 
 
-def headline(result: Result) -> str:
+def headline(result: Comparison) -> str:
     if result.verdict == "diverged":
         first = result.culprits[0]
         return f"the runs part in {_place(first)} ({first.phase}, step {first.step}, rank {first.rank})"

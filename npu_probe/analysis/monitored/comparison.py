@@ -10,7 +10,7 @@ from npu_probe.analysis.monitored.culprits import absent_gradient, culprit_of, o
 from npu_probe.analysis.monitored.pairs import Mask, Pairer, Pairs
 from npu_probe.analysis.monitored.rows import rows
 from npu_probe.analysis.plan import Plan
-from npu_probe.analysis.result import Coverage, Culprit, Result
+from npu_probe.analysis.result import Comparison, Coverage, Culprit
 from npu_probe.analysis.tables.files import Tables as Files
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Table, Tables
@@ -22,7 +22,7 @@ _BLUNT = 1 / MARGIN  # from this level on, a gradient could be missing and pass
 
 def compare_monitored(
     plan: Plan, files: Sequence[Files] = (), progress: Callable[[int, int], object] | None = None
-) -> Result:
+) -> Comparison:
     judge, choice = _Judge(plan), plan.choice
     for step in sorted(set[int]().union(*choice.skipped.values()))[-_WARM_UP:] if not plan.exact else ():
         judge.warm_up(step)
@@ -40,7 +40,7 @@ def compare_monitored(
 
 class _Judge:
     def __init__(self, plan: Plan) -> None:
-        self.result = Result("identical", [], Coverage())
+        self.result = Comparison()
         self._exact = plan.exact
         mine, theirs = recorded_quantities(plan.target), recorded_quantities(plan.reference)
         if alone := sorted(mine ^ theirs):
@@ -137,7 +137,7 @@ class _Judge:
         paired, alone = 2 * len(pairing.keys), len(pairing.only_target) + len(pairing.only_reference)
         result.coverage.add(Coverage(paired + alone, paired, 2 * int(judged.sum()), 0, examples))
         if not pairs.identical[judged].all():
-            result.verdict = "rounding"
+            result.same_bits = False
             weights = judged & pairing.of("param") & np.isfinite(pairs.distances)
             weights = weights if weights.any() else judged & np.isfinite(pairs.distances)
             if norm := np.linalg.norm(pairs.norms[weights]):
