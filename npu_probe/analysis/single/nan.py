@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npu_probe.analysis.align.stages import drop_boundaries
-from npu_probe.analysis.monitored.nonfinite import find_in_metrics
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.single.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.analysis.single.monitored_nan import find_in_metrics
 from npu_probe.numerics.nonfinite import cause_of, counts, is_intended, written_unseen
 from npu_probe.storage import format as fmt
 from npu_probe.storage.metrics import is_monitored

@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from npu_probe.analysis.distance import Differences
-from npu_probe.analysis.monitored.replicas import check_metrics
 from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.single.collectives import CollectiveMatcher
 from npu_probe.analysis.single.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.analysis.single.monitored_ranks import check_metrics
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
