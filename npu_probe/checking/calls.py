@@ -22,7 +22,7 @@ _NOT_KEPT = re.compile(r"<\w+>|.*\.\.\. \(\d+ in all, hash \w+\)", re.DOTALL)
 
 
 @dataclass
-class Call:
+class OperatorCall:
     """Its tensors are contiguous CPU copies in the recorded dtypes."""
 
     op: str
@@ -31,6 +31,9 @@ class Call:
     strides: dict[str, tuple[int, ...]]  # of the inputs, as the kernel got them
     outputs: Tensors
     device: str
+
+
+Call = OperatorCall  # the name that recording/checks.py uses
 
 
 def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, Any], is_collective: bool) -> None:
@@ -63,7 +66,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-def run(call: Call, inputs: Tensors, in_float64: bool = True) -> Tensors:
+def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors:
     """The results for these inputs, which are left as they are."""
     reference = reference_of(call.op)
     inputs = {path: each.clone() if reference or path in call.outputs else each for path, each in inputs.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_probe.checking import operators
-from npu_probe.checking.calls import Call, Tensors, require_replayable
+from npu_probe.checking.calls import OperatorCall, Tensors, require_replayable
 from npu_probe.checking.judging import judge
 from npu_probe.checking.outcome import EXPECTED, Outcome, UncheckedError, first_line, stored_outcome
 from npu_probe.errors import DumpError
@@ -58,7 +58,7 @@ def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> 
         return Outcome("unchecked", "damaged", f"its tensors cannot be read ({first_line(error)})")
 
 
-def expected_results(record: Record, step: list[Record], call: Call) -> Tensors:
+def expected_results(record: Record, step: list[Record], call: OperatorCall) -> Tensors:
     """From the dump if the call was checked as it ran, because its reference may not be here."""
     for each in step:
         if each.op == EXPECTED and each.forward is record:
@@ -66,7 +66,7 @@ def expected_results(record: Record, step: list[Record], call: Call) -> Tensors:
     return judge(call, {})[1]
 
 
-def read_call(record: Record, max_memory: int) -> Call:
+def read_call(record: Record, max_memory: int) -> OperatorCall:
     outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED]
     if not outputs:
         raise UncheckedError("no_result", "it returns no tensor")
@@ -83,7 +83,7 @@ def read_call(record: Record, max_memory: int) -> Call:
     strides = {each.path: each.stride for each in record.inputs}
     results = {each.path: _saved(each) for each in outputs}
     devices = [each.device for each in (*record.inputs, *outputs) if each.device != "cpu"]
-    return Call(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+    return OperatorCall(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
 
 
 def _elements(value: Value) -> int:

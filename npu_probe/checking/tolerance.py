@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from npu_probe.checking import operators
-from npu_probe.checking.calls import Call, Tensors, wide
+from npu_probe.checking.calls import OperatorCall, Tensors, wide
 
 # Half types get one rounding, because kernels are expected to accumulate in float32. The wide types get hundreds,
 # because they accumulate in themselves.
@@ -31,7 +31,7 @@ def _unit(dtype: torch.dtype) -> float:
     return _WIDE_UNITS.get(info.bits, info.eps / 2)
 
 
-def working_unit(call: Call, flags: Mapping[str, Any]) -> float:
+def working_unit(call: OperatorCall, flags: Mapping[str, Any]) -> float:
     """The relative rounding that a kernel is entitled to: that of its coarsest result, or of its finest input."""
     units = [_unit(each.dtype) for each in call.outputs.values() if is_inexact(each)]
     finest = min((_unit(each.dtype) for each in call.inputs.values() if is_inexact(each)), default=0.0)
@@ -72,7 +72,7 @@ def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor))
 
 
-class Gauge:
+class Deviation:
     """One result against its reference. The perturbed runs that it is shown widen what is allowed."""
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, unit: float) -> None:

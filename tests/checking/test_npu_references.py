@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from npu_probe.checking import npu_references as npu
-from npu_probe.checking.calls import Call
+from npu_probe.checking.calls import OperatorCall
 from npu_probe.checking.judging import judge
 from tests.vendor import unpacked
 
@@ -66,7 +66,7 @@ def test_they_judge_without_torch_npu(more, state):
     inputs = {"query": q, "key": k, "value": v}
     outputs = {"output.0": F.scaled_dot_product_attention(q, k, v, scale=1), "output.1": torch.zeros(1, 2, 16, 8)}
     arguments = {"head_num": 2, "input_layout": "BNSD"} | more
-    call = Call(
+    call = OperatorCall(
         "npu.npu_fusion_attention.default", inputs, arguments, dict.fromkeys(inputs, q.stride()), outputs, "npu:0"
     )
     assert judge(call, {})[0].state == state

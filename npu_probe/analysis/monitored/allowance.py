@@ -17,7 +17,7 @@ _WANDERING = 2  # steps
 _FEW = 16  # elements, which may all be near zero by chance
 
 
-class Allowance:
+class DriftAllowance:
     """Remembers earlier steps, by slot. A slow drift is rounding, and a jump is not."""
 
     def __init__(self) -> None:

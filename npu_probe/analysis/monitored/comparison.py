@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from npu_probe.analysis.monitored.allowance import MARGIN, Allowance
+from npu_probe.analysis.monitored.allowance import MARGIN, DriftAllowance
 from npu_probe.analysis.monitored.culprits import absent_gradient, culprit_of, origin
 from npu_probe.analysis.monitored.pairs import Mask, Pairer, Pairs
 from npu_probe.analysis.monitored.rows import rows
@@ -17,13 +17,13 @@ from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import Floats, recorded_quantities
 
 _WARM_UP = 20  # steps before the chosen ones, which tell how far the runs have drifted by then
-_BLUNT = 1 / MARGIN  # from this level on, a gradient could be missing and pass
+_TOO_FAR = 1 / MARGIN  # from this level on, a gradient could be missing and pass
 
 
 def compare_monitored(
     plan: Plan, files: Sequence[Files] = (), progress: Callable[[int, int], object] | None = None
 ) -> Comparison:
-    judge, choice = _Judge(plan), plan.choice
+    judge, choice = _StepComparer(plan), plan.choice
     for step in sorted(set[int]().union(*choice.skipped.values()))[-_WARM_UP:] if not plan.exact else ():
         judge.warm_up(step)
     for done, (step, their_step) in enumerate(choice.whole_steps.pairs.items(), 1):
@@ -38,7 +38,7 @@ def compare_monitored(
     return judge.result
 
 
-class _Judge:
+class _StepComparer:
     def __init__(self, plan: Plan) -> None:
         self.result = Comparison()
         self._exact = plan.exact
@@ -54,8 +54,8 @@ class _Judge:
         self._pairer = Pairer(choice.ranks if same_split else {}, mine & theirs, plan.map)
         self._noise_pairer = Pairer({rank: rank for rank in choice.reference_ranks}, mine & theirs, None)
         self._rename = plan.map.rename if plan.map else str
-        self._allowance = Allowance()
-        self._is_blunt = False
+        self._allowance = DriftAllowance()
+        self._has_drifted = False
 
     def _pairs(self, step: int, their_step: int) -> Pairs | None:
         mine, theirs = self._target.read(step), self._reference.read(their_step)
@@ -85,7 +85,7 @@ class _Judge:
             # Signs and ratios flip at any error, so what they come from is judged. A scaler's overflow is taken back.
             erratic = pairing.of("sign_agreement", "ratio")
             judged = judged & (~erratic | pairs.identical | pairing.of("exp_avg").any())
-            strict = judged & ~pairs.excused & ~erratic & (pairs.nonfinite | (not self._is_blunt))
+            strict = judged & ~pairs.excused & ~erratic & (pairs.nonfinite | (not self._has_drifted))
             over_unclipped = strict & (pairs.unclipped_distances > allowed)
             over = strict & (added > allowed) | over_unclipped & pairing.of("grad")
         culprit = None
@@ -93,8 +93,8 @@ class _Judge:
             culprit = absent_gradient(pairs) or self._origin(pairs, over, over_unclipped, added)
             self._add(pairs, judged, culprit)
         allowance.learn(pairs)
-        if allowance.level > max(_BLUNT, MARGIN * float(noise.max(initial=0))) and not self._is_blunt:
-            self._is_blunt = True
+        if allowance.level > max(_TOO_FAR, MARGIN * float(noise.max(initial=0))) and not self._has_drifted:
+            self._has_drifted = True
             self.result.gaps += [_drifted(step, allowance.level)] * (not self.result.culprits)
         if detailed:
             yield from rows(pairs, judged, over, culprit)

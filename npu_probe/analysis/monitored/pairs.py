@@ -14,7 +14,7 @@ from npu_probe.storage.metrics import INFS, MAX, MEAN, MIN, NANS, NORM, UNCLIPPE
 Mask = NDArray[np.bool_]
 
 
-class Pairing:
+class MetricPairing:
     """Of two layouts. The runs may be sharded differently, but a part pairs only with the same part."""
 
     def __init__(self, target: Layout, reference: Layout, pairer: "Pairer") -> None:
@@ -53,14 +53,14 @@ class Pairer:
         self._target_ranks = {theirs: mine for mine, theirs in ranks.items()}
         self._quantities, self._names = quantities, names
         self._slots: dict[Key, int] = {}
-        self._last: Pairing | None = None
+        self._last: MetricPairing | None = None
 
     def __len__(self) -> int:
         return len(self._slots)
 
     def pair(self, target: Table, reference: Table) -> "Pairs":
         if self._last is None or self._last.layouts != (target.layout, reference.layout):
-            self._last = Pairing(target.layout, reference.layout, self)
+            self._last = MetricPairing(target.layout, reference.layout, self)
         return Pairs(self._last, target, reference)
 
     def slots(self, keys: list[Key]) -> Indices:
@@ -84,7 +84,7 @@ class Pairer:
 class Pairs:
     """One step of both runs. Each array has an entry for each of `pairing.keys`."""
 
-    def __init__(self, pairing: Pairing, target: Table, reference: Table) -> None:
+    def __init__(self, pairing: MetricPairing, target: Table, reference: Table) -> None:
         self.pairing, self.target, self.reference = pairing, target, reference
         self.tables = target, reference
         self.rows = target.once[pairing.places[0]], reference.once[pairing.places[1]]

@@ -20,7 +20,7 @@ from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
 
-_SWALLOWERS = ("div", "reciprocal", "rsqrt")  # they turn an overflow into a zero, which is finite and wrong
+_DIVISIONS = ("div", "reciprocal", "rsqrt")  # they turn an overflow into a zero, which is finite and wrong
 _Exchange = tuple[str, int]  # a collective's group and number
 
 
@@ -30,7 +30,7 @@ class Trail:
 
     origin: Culprit
     position: float  # of the origin within its step, from 0 to 1
-    kind: str  # "made", "intended", "garbage", or "remote" for one that came from another rank
+    kind: str  # "made", "intended", "uninitialised", or "remote" for one that came from another rank
     exchange: _Exchange | None = None  # through which a remote one came
     last: str = ""
     before: Trail | None = None
@@ -122,7 +122,7 @@ class _Tracer:
             trail = self._trails.get(value.content) or self._trail_of_result(record, value, strongest)
             if trail is None:
                 overflowed = strongest is not None and strongest.origin.cause == "overflow" and strongest.kind == "made"
-                if strongest is not None and overflowed and base_name(record.op) in _SWALLOWERS:
+                if strongest is not None and overflowed and base_name(record.op) in _DIVISIONS:
                     self.harmful.append(strongest.through(record))
                 continue
             self._trails[value.content] = trail
@@ -142,12 +142,14 @@ class _Tracer:
                 )
 
     def _reach_result(self, record: Record, trail: Trail) -> None:
-        if trail.kind != "garbage" or record.kind == "module":  # scratch buffers may well hold anything
+        if trail.kind != "uninitialised" or record.kind == "module":  # scratch buffers may well hold anything
             self.harmful.append(trail)
 
     def _trail_of_input(self, record: Record, value: Value) -> Trail | None:
         if value.status in (fmt.UNINITIALISED, fmt.UNVERIFIED):
-            return self._begin(record, "garbage", "uninitialised", f"It read `{value.path}`, which was never written.")
+            return self._begin(
+                record, "uninitialised", "uninitialised", f"It read `{value.path}`, which was never written."
+            )
         trail = self._trails.get(value.content)
         if trail is not None or not _is_nonfinite(value):
             return trail
@@ -203,7 +205,7 @@ def _is_result(record: Record, unused: bool) -> bool:
 
 
 def _weight(trail: Trail) -> tuple[int, float]:
-    return ("made", "remote", "garbage", "intended").index(trail.kind), trail.position
+    return ("made", "remote", "uninitialised", "intended").index(trail.kind), trail.position
 
 
 def _is_nonfinite(value: Value) -> bool:

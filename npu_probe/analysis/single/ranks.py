@@ -21,7 +21,7 @@ from npu_probe.summary.model import SKETCH_FLOOR, sketch_vector
 _STAGES = ("parameter", "gradient", "update")
 
 
-class Held(NamedTuple):
+class Replica(NamedTuple):
     """What one rank holds for one parameter, and the call that last wrote or used it."""
 
     content: Content
@@ -31,7 +31,7 @@ class Held(NamedTuple):
 
 @dataclass
 class RankState:
-    values: dict[tuple[str, str], Held] = field(default_factory=dict)  # by stage and parameter
+    values: dict[tuple[str, str], Replica] = field(default_factory=dict)  # by stage and parameter
     has_optimizer: bool = False
 
 
@@ -40,7 +40,7 @@ def check_ranks(run: Run, ignore: Sequence[str] = ()) -> Inspection:
         return check_metrics(run, ignore)
     result = Inspection("mismatch")
     matcher = CollectiveMatcher(run.ranks)
-    doubted: list[Culprit] = []  # gradients that may yet be reduced by code that we did not see
+    unreduced: list[Culprit] = []  # gradients that may yet be reduced by code that we did not see
     reduced_unseen = False
     for step in run.steps if len(run.ranks) > 1 else []:
         states = {}
@@ -49,16 +49,16 @@ def check_ranks(run: Run, ignore: Sequence[str] = ()) -> Inspection:
             matcher.add(records)
             states[rank] = _gather(records)
         before, gradients, after = (list(_mismatches(stage, states, ignore, result)) for stage in _STAGES)
-        reduced_unseen |= bool(doubted) and not before
+        reduced_unseen |= bool(unreduced) and not before
         if before:
-            result.culprits = doubted or before
+            result.culprits = unreduced or before
         elif after or all(state.has_optimizer for state in states.values()):
             result.culprits = gradients or after
-        doubted = gradients
+        unreduced = gradients
         if result.culprits or matcher.culprits:
             break
     else:
-        result.culprits = [] if reduced_unseen else doubted
+        result.culprits = [] if reduced_unseen else unreduced
         matcher.finish()
     result.culprits = sorted(matcher.culprits + result.culprits, key=lambda culprit: culprit.step)
     result.checked += matcher.checked
@@ -84,7 +84,7 @@ def _gather(records: Sequence[Record]) -> RankState:
 
     def hold(stage: str, name: str, value: Value, record: Record, changed: bool = False) -> None:
         if _is_replica(value) and name not in sharded:
-            held[stage, name] = Held(value.content, culprit_at(record, stage, ""), changed)
+            held[stage, name] = Replica(value.content, culprit_at(record, stage, ""), changed)
             if stage == "gradient":
                 gradient_of[value.content] = name
 
@@ -132,7 +132,7 @@ def _mismatches(
                 break
 
 
-def _explain(stage: str, name: str, odd: Held, usual: Held) -> tuple[str, str]:
+def _explain(stage: str, name: str, odd: Replica, usual: Replica) -> tuple[str, str]:
     ranks = f"rank {odd.call.rank} and rank {usual.call.rank}"
     if stage == "parameter":
         return "weight", f"{name} differs between {ranks} when the step begins. If it is sharded by hand, --ignore it."
