@@ -23,7 +23,7 @@ _NOT_KEPT = re.compile(r"<\w+>|.*\.\.\. \(\d+ in all, hash \w+\)", re.DOTALL)
 
 @dataclass
 class OperatorCall:
-    """Its tensors are contiguous CPU copies in the recorded dtypes."""
+    """One recorded call of an operator. Its tensors are contiguous CPU copies in the recorded dtypes."""
 
     op: str
     inputs: Tensors
@@ -37,7 +37,7 @@ Call = OperatorCall  # the name that recording/checks.py uses
 
 
 def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, Any], is_collective: bool) -> None:
-    """Nothing is run unless it is on the allow list, or the user has given a reference for it."""
+    """Raise UncheckedError unless the operator is on the allow list, or the user has given a reference for it."""
     if is_collective:
         raise UncheckedError("collective", "collectives need the other ranks")
     if "raised" in flags:
@@ -45,17 +45,33 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
     if reference_of(op) is not None:
         return
     if "random" in flags and not ("attention" in op and not arguments.get("dropout_p")):
-        raise UncheckedError("random", "random")
+        raise UncheckedError("random", "it is random")
     if op == REGION:
         raise UncheckedError("fused", "the operators in it have no records of their own")
     if not op.startswith("aten."):
-        raise UncheckedError("no_reference", "no reference; see npu_probe.register_reference and --references")
+        raise UncheckedError("no_reference", "it has no reference")
     if not operators.is_allowed(op):
-        raise UncheckedError("not_allowed", "not among the tensor computations that may be replayed")
+        raise UncheckedError("not_allowed", "it is not among the tensor computations that may be replayed")
 
 
 def is_own_reference(op: str) -> bool:
     return operators.name_of(reference_of(op)) in (op, op.rpartition(".")[0])
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def requested_dtype(call: OperatorCall) -> torch.dtype | None:
+    """The dtype that the call's arguments ask for, if they name one."""
+    if call.arguments.get("half_to_float"):
+        return torch.float32
+    named = (vars(torch).get(str(value).removeprefix("torch.")) for value in call.arguments.values())
+    return next((each for each in named if isinstance(each, torch.dtype)), None)
 
 
 def widened(tensors: Tensors) -> Tensors:
@@ -84,10 +100,14 @@ def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors
         result = op(**arguments)
     else:
         result = _call_reference(reference, arguments, schema)
-    results = {path: inputs[path] for path in call.outputs if path in inputs}
+    written = {path: inputs[path] for path in call.outputs if path in inputs}
+    returned = _flat(result, "output")
     if reference is not None and isinstance(result, torch.Tensor) and len(call.outputs) == 1:
         return dict.fromkeys(call.outputs, result)
-    return results | _flat(result, "output")
+    if reference is not None and len(returned) == len(written) == len(call.outputs):  # the new values, in order
+        return dict(zip(written, returned.values(), strict=True))
+    handed_back = set(map(id, written.values()))
+    return written | {path: each for path, each in returned.items() if id(each) not in handed_back}
 
 
 def _decode(path: str, value: Any, kind: str, in_float64: bool) -> Any:
@@ -129,7 +149,7 @@ def _flat(result: Any, path: str) -> Tensors:
 
 
 def _call_reference(reference: Reference, given: dict[str, Any], schema: dict[str, Any]) -> Any:
-    """By name where the names fit, and else in order. The dispatcher leaves out arguments that have their default."""
+    """Call it by name where the names fit, and else in order. A dump lacks arguments that have their default."""
     defaults = {name: each.default_value for name, each in schema.items() if each.has_default_value()}
     ordered = {name: given[name] for name in schema if name in given} | given
     full = {name: (defaults | given).get(name) for name in schema} | given
@@ -149,7 +169,7 @@ def _fits(function: Reference, args: list[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _require_indices_inside(op: str, arguments: dict[str, Any]) -> None:
-    """These backward kernels trust their indices, and would write outside their result."""
+    """Refuse indices out of range. These backward kernels trust them, and would write outside their result."""
     family = operators.family(op)
     if family == "embedding_dense":
         size = arguments["num_weights"]

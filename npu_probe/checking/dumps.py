@@ -41,14 +41,19 @@ def bounded_memory(size: int) -> Iterator[None]:
 
 
 def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> Outcome | None:
-    """None for a record that is no computation."""
+    """The outcome of one call, or None if it computes nothing."""
     if record.kind != "op" or operators.computes_nothing(record.op):
         return None
-    stored = stored_outcome(record.flags)
-    if stored is not None and (stored.state != "unchecked" or not any(each.content.saved for each in record.outputs)):
-        return stored
-    if record.outputs and not any(each.content.size for each in record.outputs):
+    if record.outputs and all(each.device == "meta" for each in record.outputs):
         return None
+    outcome = stored_outcome(record.flags)
+    if outcome is None or (outcome.state == "unchecked" and any(each.content.saved for each in record.outputs)):
+        outcome = _replay(record, flags, max_memory)
+    is_empty = bool(record.outputs) and not any(each.content.size for each in record.outputs)
+    return None if is_empty and outcome.state != "failed" else outcome
+
+
+def _replay(record: Record, flags: Mapping[str, Any], max_memory: int) -> Outcome:
     try:
         require_replayable(record.op, record.flags, record.arguments, record.collective is not None)
         return judge(read_call(record, max_memory), flags)[0]
@@ -59,7 +64,7 @@ def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> 
 
 
 def expected_results(record: Record, step: list[Record], call: OperatorCall) -> Tensors:
-    """From the dump if the call was checked as it ran, because its reference may not be here."""
+    """The reference's results. They come from the dump if it has them, because the reference may not be here."""
     for each in step:
         if each.op == EXPECTED and each.forward is record:
             return {value.path: _saved(value) for value in each.outputs}
@@ -75,7 +80,9 @@ def read_call(record: Record, max_memory: int) -> OperatorCall:
     for value in (*outputs, *(each for each in record.inputs if each.path not in blank)):
         if value.content.size and not value.content.saved:
             if value.status in (fmt.DEFERRED, fmt.UNINITIALISED):
-                raise UncheckedError("not_read", 'it uses a buffer that was not read in full; task="check" covers it')
+                raise UncheckedError("not_read", "it uses a buffer that was not read in full")
+            if value.status == fmt.SKIPPED and value.reason:
+                raise UncheckedError("not_measured", f"a tensor was not read: {value.reason}")
             raise UncheckedError("not_saved", "its tensors were not saved")
     if sum(map(_elements, (*record.inputs, *outputs))) * _BYTES_PER_ELEMENT > max_memory:
         raise UncheckedError("too_large", "its replay needs more memory than it may have")
@@ -87,7 +94,7 @@ def read_call(record: Record, max_memory: int) -> OperatorCall:
 
 
 def _elements(value: Value) -> int:
-    """Those that reading it takes: a view is rebuilt from all of its base."""
+    """How many elements reading a value takes: a view is rebuilt from all of its base."""
     base = value.content.base
     if min(value.shape, default=0) < 0:
         raise DumpError(f"value {value.id} has a negative size")

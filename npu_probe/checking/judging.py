@@ -1,22 +1,22 @@
 """Judges one call, and names the cause of a failure."""
 
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from npu_probe.checking import operators
-from npu_probe.checking.calls import OperatorCall, Tensors, is_own_reference, run, widened
+from npu_probe.checking.calls import OperatorCall, Tensors, dtype_name, is_inexact, is_own_reference, run, widened
+from npu_probe.checking.forms import wrong_form
 from npu_probe.checking.outcome import Outcome, UncheckedError, first_line
 from npu_probe.checking.references import reference_of
-from npu_probe.checking.tolerance import Deviation, is_inexact, perturbed, working_unit
+from npu_probe.checking.tolerance import GROSS, Deviation, perturbed, unit_of, working_unit
 from npu_probe.storage.geometry import extent, is_dense, is_row_major
 
 _MOST_TRIALS = 8
-_HOPELESS = 0.5  # where this much error is allowed, a pass would mean nothing
-_GROSS = 0.25  # beyond this, an error is no matter of precision
-_LARGE = 2**20  # elements; an exact result from so many is a copy or a lookup, and not worth perturbing
+_ALLOWED_UNMEASURED = 4  # units, for the repro script of a result whose form is wrong
 
 
 def judge(call: OperatorCall, flags: Mapping[str, Any]) -> tuple[Outcome, Tensors]:
@@ -36,62 +36,85 @@ def judge(call: OperatorCall, flags: Mapping[str, Any]) -> tuple[Outcome, Tensor
 
 
 class _Trial:
+    """The runs of the reference that judge one call."""
+
     def __init__(self, call: OperatorCall, unit: float) -> None:
         self._call, self._unit = call, unit
         self._family = operators.family(call.op)
+        self._has_reference = reference_of(call.op) is not None
+        self._is_exact = operators.is_exact(call.op) and not self._has_reference
         self._in_float64 = self._family not in operators.OWN_DTYPE
         self._inputs = widened(call.inputs) if self._in_float64 else call.inputs
 
     def judge(self) -> tuple[Outcome, Tensors]:
         call = self._call
         results = run(call, self._inputs, self._in_float64)
-        first = next(iter(call.outputs))
-        if first in results and results[first].shape != call.outputs[first].shape:
-            shapes = f"{list(call.outputs[first].shape)}, and the reference gives {list(results[first].shape)}"
-            return Outcome("failed", "shape", f"{first} has the shape {shapes}", first), results
-        self._actual, self._expected = self._comparable(call.outputs), self._comparable(results)
-        deviations = {
-            path: Deviation(actual, self._expected[path], self._unit)
-            for path, actual in self._actual.items()
-            if path in self._expected and actual.shape == self._expected[path].shape and actual.numel()
-        }
-        if not deviations:
+        actual, expected = self._specified(call.outputs), self._specified(results)
+        if self._has_reference and actual.keys().isdisjoint(expected):
             raise ValueError(f"it returned no tensor that fits {', '.join(call.outputs)}")
+        if form := wrong_form(call, actual, expected, lambda: self._on_cpu):
+            allowed = _ALLOWED_UNMEASURED * self._unit
+            return Outcome("failed", form.cause, form.detail, form.path, None, allowed, dtype=form.dtype), results
+        self._actual, self._expected = self._comparable(actual), self._comparable(expected)
+        deviations = {
+            path: Deviation(each, self._expected[path], unit_of(each.dtype) if self._is_exact else self._unit)
+            for path, each in self._actual.items()
+            if path in self._expected and each.numel()
+        }
         failing = self._failing(deviations)
-        for path in failing:
-            if not self._is_as_on_cpu(path, deviations[path]):
+        unsettled = [path for path, each in deviations.items() if path in failing or each.is_undecided()]
+        on_cpu = self._comparable(self._on_cpu) if unsettled else {}
+        for path in unsettled:
+            if path in on_cpu:
+                deviations[path].add_cpu_result(on_cpu[path])
+            if deviations[path].fails():
                 return self._failure(path, deviations[path]), results
         if is_own_reference(call.op):
             raise UncheckedError("own_reference", "it agrees with itself in float64, which does not show it right")
-        if all(deviation.allowed > _HOPELESS and not deviation.is_plain_rounding for deviation in deviations.values()):
-            raise UncheckedError("ill_conditioned", "rounding its inputs once changes its result beyond recognition")
+        if any(deviations[path].is_undecided() for path in unsettled):
+            raise UncheckedError("ill_conditioned", "it is far off, but rounding its inputs once changes it as much")
+        left_off = ", ".join(path for path in actual if path not in expected)
+        cause = "as_on_cpu" if failing else "partial" if left_off else ""
+        if not deviations:
+            return Outcome("passed", cause, left_off), results
         path = failing[0] if failing else max(deviations, key=lambda each: deviations[each].sensitivity)
-        return _outcome("passed", "as_on_cpu" if failing else "", "", path, deviations[path]), results
+        return _outcome("passed", cause, left_off, path, deviations[path]), results
+
+    @functools.cached_property
+    def _on_cpu(self) -> Tensors:
+        """The results of torch's CPU kernel in the recorded dtypes. Empty if there is no such kernel."""
+        try:
+            return {} if self._has_reference else self._specified(run(self._call, self._call.inputs, in_float64=False))
+        except RuntimeError:
+            return {}
 
     def _failing(self, deviations: dict[str, Deviation]) -> list[str]:
-        """One perturbed run gives the sensitivity. More are made only to be sure of a failure."""
-        if (
-            not any(deviation.error for deviation in deviations.values())
-            and sum(map(torch.numel, self._inputs.values())) > _LARGE
-        ):
-            return [path for path, deviation in deviations.items() if deviation.fails()]
+        """The results that fail. One perturbed run gives the sensitivity, and more are made to be sure of a failure."""
+        can_change = self._in_float64 and not self._is_exact and any(map(is_inexact, self._inputs.values()))
+        if not can_change or not deviations:
+            return [path for path, each in deviations.items() if each.fails()]
         generator = torch.Generator().manual_seed(0)
         failing = list(deviations)
-        for _ in range(_MOST_TRIALS if self._in_float64 and any(map(is_inexact, self._inputs.values())) else 0):
+        for _ in range(_MOST_TRIALS):
             results = self._comparable(run(self._call, perturbed(self._inputs, self._unit, generator)))
             for path in failing:
-                if path in results and results[path].shape == self._actual[path].shape:
-                    deviations[path].show(results[path])
+                # An integer of aten's says something about exact inputs. A custom operator may have rounded first.
+                may_change = self._has_reference or not deviations[path].is_discrete
+                if may_change and path in results and results[path].shape == self._actual[path].shape:
+                    deviations[path].add_perturbed(results[path])
             failing = [path for path in failing if deviations[path].fails()]
             if not failing:
                 break
-        return [path for path in failing if deviations[path].fails()]
+        return failing
+
+    def _specified(self, results: Tensors) -> Tensors:
+        """The results that every backend must give."""
+        op, arguments = self._call.op, self._call.arguments
+        return {path: each for path, each in results.items() if not operators.is_unspecified(op, path, arguments)}
 
     def _comparable(self, results: Tensors) -> Tensors:
-        """Without what a backend is free to choose."""
+        """The results, with each index replaced by the element that it chooses: of tied elements, any is right."""
         call, family = self._call, self._family
-        if family in operators.PRIVATE_SECOND_RESULT:
-            return {path: each for path, each in results.items() if path != "output.1"}
         if family not in operators.POSITIONS or "self" not in self._inputs or "backward" in call.op:
             return results
         source, dim = self._inputs["self"], call.arguments.get("dim", operators.POSITIONS[family])
@@ -103,27 +126,18 @@ class _Trial:
             positions = positions if positions.dim() == source.dim() else positions.unsqueeze(dim)
             inside = (positions >= 0) & (positions < source.shape[dim])
             chosen = source.gather(dim, positions.long() * inside)
+            if family in ("topk", "sort"):  # a tie does not let them choose one element twice
+                ordered, order = positions.sort(dim)
+                repeats = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, min(1, ordered.shape[dim])) - 1) == 0
+                inside &= ~torch.zeros_like(repeats).scatter(dim, order, repeats)
             results[path] = chosen.double().where(inside, math.nan)
         if call.arguments.get("sorted") is False:
             return {path: each.sort(dim or 0).values for path, each in results.items()}
         return results
 
-    def _is_as_on_cpu(self, path: str, deviation: Deviation) -> bool:
-        """Some of torch's own kernels round more than once. A backend that does no worse is not at fault."""
-        if reference_of(self._call.op) is not None or deviation.nonfinite:
-            return False
-        try:
-            own = self._comparable(run(self._call, self._call.inputs, in_float64=False))[path]
-        except RuntimeError:
-            return False
-        if deviation.is_discrete:
-            return torch.equal(own, self._actual[path])
-        return deviation.error <= min(_GROSS, 2 * Deviation(own, self._expected[path], self._unit).error)
-
     def _failure(self, path: str, deviation: Deviation) -> Outcome:
         call, actual, expected = self._call, self._actual[path], self._expected[path]
-        dtype = str(call.outputs[path].dtype).removeprefix("torch.")
-        count, worst = deviation.outliers()
+        dtype, wrong = dtype_name(call.outputs[path].dtype), deviation.wrong_elements()
         strided = [name for name, each in call.inputs.items() if _is_strided(each, call.strides[name])]
         layouts = ", ".join(f"{name} {list(call.inputs[name].shape)} by {list(call.strides[name])}" for name in strided)
         if strided and self._ignores_strides(path, strided):
@@ -131,17 +145,25 @@ class _Trial:
                 "noncontiguous",
                 f"it ignores strides: the result is that of reading {layouts} as contiguous",
             )
+        elif deviation.nonfinite and not is_inexact(call.outputs[path]):
+            cause, detail = "elements", f"{deviation.nonfinite:,} indices in {path} are out of range or repeated"
         elif deviation.nonfinite:
-            cause, detail = (
-                "nonfinite",
-                f"{deviation.nonfinite:,} elements of {path} are NaN or infinite on one side only",
+            index = _index(deviation.first_nonfinite, actual)
+            at = tuple(index[: actual.dim()])
+            cause = "nonfinite"
+            detail = (
+                f"{deviation.nonfinite:,} elements of {path} differ in NaN or infinity: "
+                f"at {index} it has {actual[at].item():.6g}, and the reference {expected[at].item():.6g}"
             )
         elif (factor := self._factor(actual, expected, deviation)) is not None:
             cause, detail = "scale", f"{path} is {factor:.6g} times the reference"
-        elif worst is not None and (not deviation.is_off_overall or count * 10 < actual.numel() * deviation.error):
-            index = [int(each) for each in torch.unravel_index(torch.tensor(worst[0]), _real_shape(actual))]
-            cause, detail = "elements", f"{count:,} of {actual.numel():,} elements of {path} are wrong, as at {index}"
-        elif deviation.error < _GROSS:
+        elif wrong is not None and (
+            not deviation.is_off_overall or (wrong.share > 0.95 and wrong.number * 4 <= actual.numel())
+        ):
+            index = _index(wrong.worst, actual)
+            cause = "elements"
+            detail = f"{wrong.number:,} of {actual.numel():,} elements of {path} are wrong, as at {index}"
+        elif deviation.error < GROSS:
             cause = "precision"
             detail = (
                 f"{path} is {deviation.error / deviation.allowed:.3g} times further off than {dtype} allows, "
@@ -151,7 +173,8 @@ class _Trial:
             cause, detail = "computation", f"{path} is far from the reference"
             if strided:
                 cause, detail = "noncontiguous", f"{detail}, and an input is not contiguous (strides: {layouts})"
-        return _outcome("failed", cause, detail, path, deviation, None if deviation.is_off_overall else worst)
+        worst = (wrong.worst, wrong.bound) if wrong is not None and cause == "elements" else None
+        return _outcome("failed", cause, detail, path, deviation, worst)
 
     def _ignores_strides(self, path: str, strided: list[str]) -> bool:
         """Whether the reference gives the recorded result once it misreads the inputs whose memory we know in full."""
@@ -170,7 +193,7 @@ class _Trial:
             wrong, right = (
                 Deviation(self._actual[path], each, self._unit).error for each in (result, self._expected[path])
             )
-            if wrong < min(_GROSS, right / 8):
+            if wrong < min(GROSS, right / 8):
                 return True
         return False
 
@@ -186,12 +209,19 @@ def _is_strided(tensor: torch.Tensor, stride: tuple[int, ...]) -> bool:
     return len(stride) == tensor.dim() and tensor.numel() > 0 and not is_row_major(tensor.shape, stride)
 
 
-def _real_shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape) or (1,)
+def _index(flat: int, tensor: torch.Tensor) -> list[int]:
+    """The index of an element. That of a complex tensor ends with 0 or 1, for the real or the imaginary part."""
+    shape = (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape) or (1,)
+    return [int(each) for each in torch.unravel_index(torch.tensor(flat), shape)]
 
 
 def _outcome(
-    state: Any, cause: str, detail: str, path: str, deviation: Deviation, worst: tuple[int, float] | None = None
+    state: Literal["passed", "failed"],
+    cause: str,
+    detail: str,
+    path: str,
+    deviation: Deviation,
+    worst: tuple[int, float] | None = None,
 ) -> Outcome:
     error, allowed, sensitivity = (
         float(f"{each:.4g}") if math.isfinite(each) else None

@@ -1,11 +1,12 @@
-"""Which of torch's operators may be run on a dump's word, and what to know about their results.
+"""Which of torch's operators a dump may have us run, and what to know about their results.
 
 The private torch names that checking needs are all here.
 """
 
 import functools
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 
@@ -40,8 +41,18 @@ _AFFIXES = re.compile(r"^_foreach_|^_|_backward(_data)?|_forward|_$")
 _NO_ARITHMETIC = re.compile(
     r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?_|set_|_unsafe_view|_local_scalar_dense"
     r"|item|is_nonzero|promote_types|result_type|is_same_size|is_pinned|record_stream|unsafe_split(_with_sizes)?"
+    r"|_assert_\w+|_linalg_check_errors|_has_compatible_shallow_copy_type"
 )
 _READS_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+)\.\w+")
+_PRODUCTS = frozenset({"mm", "bmm", "addmm", "addbmm", "baddbmm", "matmul", "linear"})
+# They move, choose or compare elements, and round nothing but their result.
+_EXACT_FAMILIES = """
+    cat stack clone copy to_copy repeat repeat_interleave roll flip tril triu where masked_fill masked_scatter
+    masked_select embedding index index_select index_fill index_copy gather slice select slice_scatter select_scatter
+    constant_pad_nd max min amax amin aminmax argmax argmin topk sort kthvalue median cummax cummin maximum minimum
+    eq ne lt le gt ge floor ceil trunc frac sign abs neg relu threshold
+"""
+_EXACT = frozenset(_EXACT_FAMILIES.split())
 
 # Their meaning depends on the dtype, so float64 would compute something else.
 OWN_DTYPE = frozenset({"nan_to_num", "nextafter", "histc"})
@@ -51,7 +62,7 @@ POSITIONS = {"topk": -1, "sort": -1, "kthvalue": -1} | dict.fromkeys(
 )
 POOLS = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3, "adaptive_max_pool2d": 2}  # pooled dimensions
 # Their second result is for their own backward, and each backend fills it in its own way.
-PRIVATE_SECOND_RESULT = frozenset({"log_sigmoid", "nll_loss", "nll_loss2d", *POOLS})
+_PRIVATE_SECOND_RESULT = frozenset({"log_sigmoid", "nll_loss", "nll_loss2d", *POOLS})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,6 +92,38 @@ def parameters(op: Any) -> list[Any]:
     return list(op._schema.arguments)
 
 
+def returns_list(name: str) -> bool:
+    """Whether the operator is installed and returns one list, whose length its schema does not fix."""
+    op = find(name)
+    return op is not None and [str(each.type) for each in op._schema.returns] == ["List[Tensor]"]
+
+
+def product_kind(name: str) -> Literal["matmul", "convolution"] | None:
+    """Which switch for TF32 or HF32 applies to the operator."""
+    return "matmul" if family(name) in _PRODUCTS else "convolution" if family(name) == "convolution" else None
+
+
+def is_exact(name: str) -> bool:
+    return family(name) in _EXACT
+
+
+def is_saved_statistic(name: str, path: str) -> bool:
+    """Whether a result is a norm's mean or deviation, which a backend may keep in float32 for its backward."""
+    return "norm" in family(name) and "backward" not in name and path.startswith("output.") and path != "output.0"
+
+
+def is_unspecified(name: str, path: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether a backend may return anything, or nothing, as this result."""
+    prefix, _, index = path.partition(".")
+    if prefix != "output" or not index.isdigit() or not family(name):
+        return False
+    if isinstance(wanted := arguments.get("output_mask"), list):
+        return wanted[int(index) : int(index) + 1] == [False]
+    if "batch_norm" in family(name) and is_saved_statistic(name, path):
+        return not arguments.get("training")
+    return family(name) in _PRIVATE_SECOND_RESULT and index == "1"
+
+
 def is_allowed(name: str) -> bool:
     op = find(name) if name.startswith("aten.") else None
     return op is not None and (family(name) in _ALLOWED or not _TAGS.isdisjoint(op.tags))
@@ -88,7 +131,7 @@ def is_allowed(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def computes_nothing(name: str) -> bool:
-    """Views, allocations and the like."""
+    """Whether the operator is a view, an allocation, an assertion or the like."""
     op = find(name) if name.startswith("aten.") else None
     if op is None:
         return False

@@ -12,7 +12,7 @@ _FLAG = "check:"
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, frozen=True):
-    """Errors are relative L2 errors of one result: the failing one, or else the most sensitive."""
+    """What checking one call found. Errors are relative L2 errors of the failing result, or the most sensitive."""
 
     state: Literal["passed", "failed", "unchecked"]
     cause: str = ""
@@ -22,6 +22,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, frozen=True):
     allowed: float = 0.0
     sensitivity: float = 0.0  # relative change of the result for each relative change of the inputs
     worst: tuple[int, float] | None = None  # a wrong element's flat index, and how far off it may be
+    dtype: str = ""  # the right one, if the result has another
 
     def as_flag(self) -> str:
         return _FLAG + msgspec.json.encode(self).decode()

@@ -21,10 +21,12 @@ _KEPT_OFFSET = 4096  # enough to keep an alignment
 def write_repro(
     stem: Path, record: Record, step: list[Record], outcome: Outcome, header: Header, max_memory: int
 ) -> Path:
-    """Makes `stem.py`, `stem.json` and `stem.safetensors`, and returns the first."""
+    """Write `stem.py`, `stem.json` and `stem.safetensors`, and return the first."""
     is_foreign = not record.op.startswith(("aten.", "npu.")) and operators.find(record.op) is None
     if not (is_foreign or operators.is_allowed(record.op) or reference_of(record.op)):
-        raise DumpError(f"{record.op} may not be run on a dump's word. Name its reference with --references.")
+        raise DumpError(
+            f"{record.op} is not among the operators that may be replayed. Name its reference with --references."
+        )
     call = read_call(record, max_memory)
     groups = {"input": call.inputs, "recorded": call.outputs, "expected": expected_results(record, step, call)}
     tensors = {f"{group}:{path}": each for group, members in groups.items() for path, each in members.items()}
@@ -35,6 +37,7 @@ def write_repro(
         "result": outcome.path,
         "allowed": outcome.allowed,
         "worst": outcome.worst,
+        "dtype": outcome.dtype,
         "versions": header.versions,
         "arguments": record.line.arguments,
         "inputs": {

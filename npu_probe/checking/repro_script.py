@@ -5,7 +5,6 @@ Exits 1 while the result is wrong, 0 once it is right, and 2 if the operator is 
 """
 
 import argparse
-import functools
 import importlib
 import json
 import sys
@@ -28,14 +27,21 @@ def decode(path: str, value: Any, device: str) -> Any:
 
 
 def laid_out(tensor: torch.Tensor, stride: list[int], offset: int, device: str) -> torch.Tensor:
-    """With the strides that the kernel got. Memory between the elements is zero."""
+    """The tensor with the strides that the kernel got. Memory between the elements is zero."""
     size = offset + 1 + sum(max(count - 1, 0) * step for count, step in zip(tensor.shape, stride, strict=True))
     memory = tensor.new_zeros(size)
     memory[torch.arange(size).as_strided(tensor.shape, stride, offset).flatten()] = tensor.flatten()
     return memory.to(device).as_strided(tensor.shape, stride, offset)
 
 
-def is_right(result: torch.Tensor, expected: torch.Tensor, call: dict[str, Any]) -> bool:
+def is_right(result: torch.Tensor | None, expected: torch.Tensor | None, call: dict[str, Any]) -> bool:
+    if result is None or expected is None:
+        print(f"{call['result']!r} is {'absent' if result is None else 'there'}")
+        return result is expected
+    if call["dtype"] not in ("", str(result.dtype)):
+        print(f"dtype {result.dtype}, expected {call['dtype']!r}")
+        return False
+    result = result.cpu()
     if result.shape != expected.shape:
         print(f"shape {list(result.shape)}, expected {list(expected.shape)}")
         return False
@@ -43,7 +49,7 @@ def is_right(result: torch.Tensor, expected: torch.Tensor, call: dict[str, Any])
     if result.is_complex():
         result, expected, same = torch.view_as_real(result), torch.view_as_real(expected), same.repeat_interleave(2)
     off = (result.double() - expected.double()).flatten().abs().masked_fill(same, 0)
-    ordinary = expected.double().flatten().abs() < 1e9  # masks would drown the rest
+    ordinary = expected.double().flatten().abs() < 1e9  # masks would hide the rest
     size = expected.double().flatten()[ordinary if ordinary.any() else ~same].norm()
     error = float(off[ordinary | ~off.isfinite() | ~ordinary.any()].norm() / size.clamp(min=1e-300))
     print(f"relative L2 error {error:.3g}, allowed {call['allowed']:.3g}; largest absolute error {off.max():.3g}")
@@ -78,8 +84,10 @@ def main() -> int:
     print(f"{call['op']!r} on {options.device!r}. Recorded: {call['finding']!r}")
     returned = op(**arguments)
     name, *indices = call["result"].split(".")
-    result = functools.reduce(lambda item, index: item[int(index)], indices, (arguments | {"output": returned})[name])
-    right = is_right(result.cpu(), tensors[f"expected:{call['result']}"], call)
+    result = (arguments | {"output": returned})[name]
+    for index in map(int, indices):
+        result = result[index] if index < len(result) else None
+    right = is_right(result, tensors.get(f"expected:{call['result']}"), call)
     print("RIGHT" if right else "WRONG")
     return 0 if right else 1
 

@@ -43,7 +43,7 @@ def compare(target: str, reference: str, as_json: bool, **flags: Any) -> None:
     """
     with progress_bar() as progress:
         result = comparison.compare(target, reference, progress=progress, **flags)
-    finish(result.as_json(), format_result(result), as_json)
+    finish(result, format_result(result), as_json)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def demo(output: Path | None) -> None:
         record(target, with_bug=True)
     say(f"$ {shlex.join(['npu-probe', 'compare', str(target), str(reference)])}")
     result = write_comparison(folder / "report.html", target, reference)
-    say_verdict(result.verdict, format_result(result))
+    say_verdict(result, format_result(result))
     if not result.culprits:
         raise click.ClickException("The demo did not find its own bug. Please report this, with the output above.")
     say(f"\nOpen the report in a browser: {folder / 'report.html'}")

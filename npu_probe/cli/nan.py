@@ -17,4 +17,4 @@ def nan(dump: str, as_json: bool) -> None:
     Exits 0 if there is none, 1 if there is one, and 2 if it cannot tell.
     """
     result = find_nonfinite(load(dump))
-    finish(result.as_json(), format_inspection(result, "no NaN or unintended Inf reached a result"), as_json)
+    finish(result, format_inspection(result, "no NaN or unintended Inf reached a result"), as_json)

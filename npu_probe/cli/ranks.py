@@ -18,6 +18,4 @@ def ranks(dump: str, ignore: tuple[str, ...], as_json: bool) -> None:
     Exits 0 if parameters, gradients and collectives agree, 1 if they do not, and 2 if it cannot tell.
     """
     result = check_ranks(load(dump), ignore)
-    finish(
-        result.as_json(), format_inspection(result, "the ranks agree on parameters, gradients and collectives"), as_json
-    )
+    finish(result, format_inspection(result, "the ranks agree on parameters, gradients and collectives"), as_json)

@@ -25,7 +25,7 @@ def report(dump: str, reference: str | None, output: str, steps: str | None, ran
     if reference is not None:
         with progress_bar() as progress:
             result = write_comparison(output, dump, reference, progress, steps=steps, ranks=ranks, **flags)
-        say_verdict(result.verdict, format_result(result))
+        say_verdict(result, format_result(result))
     elif given := [name for name, value in flags.items() if value]:
         raise click.UsageError(f"--{given[0].replace('_', '-')} needs a REFERENCE.")
     else:

@@ -15,7 +15,7 @@ def format_inspection(result: Inspection, all_clear: str) -> str:
         lines += [f"  also      rank {other.rank}, {other.name}: {other.detail}" for other in others[:_MOST_OTHERS]]
         if len(others) > _MOST_OTHERS:
             lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")
-    elif result.gaps:
+    elif not result.passed:
         lines = ["INCONCLUSIVE: nothing was found, but not everything could be checked"]
     else:
         lines = [f"CLEAN: {all_clear} ({result.checked:,} checked)"]

@@ -1,35 +1,36 @@
-"""What a check of one dump returns."""
+"""What `nan` and `ranks` return, and the sentences that they share."""
 
-import dataclasses
 import math
+import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import ClassVar
 
-from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.result import Culprit, Result
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Record
+from npu_probe.storage.records import Record, Value
 
 
-@dataclass
-class Inspection:
-    finding: str  # the verdict if there is a culprit
-    culprits: list[Culprit] = field(default_factory=list)
+@dataclass(kw_only=True)
+class Inspection(Result):
+    """The result of a check of one dump. Its verdict is "clean", "inconclusive" or the word for its finding."""
+
     checked: int = 0
     path: list[str] = field(default_factory=list)  # from the first culprit to where it mattered
-    gaps: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
-    @property
-    def verdict(self) -> str:
-        return self.finding if self.culprits else "inconclusive" if self.gaps else "clean"
+    def _has_checked(self) -> bool:
+        return self.checked > 0
 
-    def as_json(self) -> dict[str, Any]:
-        def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {
-                k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs if k != "finding"
-            }
 
-        return {"verdict": self.verdict, **dataclasses.asdict(self, dict_factory=fields)}
+class NanInspection(Inspection):
+    """The result of `nan`."""
+
+    FOUND: ClassVar[str] = "nonfinite"
+
+
+class RankInspection(Inspection):
+    """The result of `ranks`."""
+
+    FOUND: ClassVar[str] = "mismatch"
 
 
 def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:
@@ -37,11 +38,25 @@ def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf)
     return Culprit(*place, error, 0.0, cause, detail, record.code)
 
 
+def record_again(flags: str = "") -> str:
+    """The command that records a run with these flags."""
+    return f"`npu-probe run -o NEW_DUMP {flags + ' ' if flags else ''}-- YOUR_COMMAND`"
+
+
+def unmeasured_gap(what: str, record: Record, value: Value) -> str:
+    """The gap for a value of this call that has no statistics: why, where, and how to get them."""
+    place = f"step {record.step}, rank {record.rank}" + (f", {record.source}" if record.source else "")
+    named = shlex.quote(record.module or record.op)
+    remedy = record_again(f"--steps {record.step} --tensors {named}")
+    return f"{what} was not measured ({place}): {value.reason or value.status}. Record with {remedy}."
+
+
 def gaps_of(run: Run) -> list[str]:
     """What keeps any check of this dump from passing."""
     gaps = []
     if not run.complete:
-        gaps.append(f"The dump is not whole. {' '.join(run.warnings[:1])}")
+        reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
+        gaps.append(f"The dump is incomplete. {' '.join(reasons[:1])} Record it again with {record_again()}.")
     if run.header().config.get("task") == "structure":
-        gaps.append("The dump holds only structure. Record it with task='statistics'.")
+        gaps.append(f"The dump holds only structure. Record it with {record_again('--task statistics')}.")
     return gaps

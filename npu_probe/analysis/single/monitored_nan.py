@@ -4,16 +4,16 @@ import numpy as np
 
 from npu_probe.analysis.monitored.culprits import counts, culprit_of
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import Inspection, gaps_of
+from npu_probe.analysis.single.inspection import NanInspection, gaps_of
 from npu_probe.storage.format import Alert
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import NANS, UNCLIPPED, Metric
 from npu_probe.storage.reader import Run
 
 
-def find_in_metrics(run: Run) -> Inspection:
+def find_in_metrics(run: Run) -> NanInspection:
     """An alert knows the order of backward, and values that were not recorded. So within its step it comes first."""
-    result = Inspection("nonfinite")
+    result = NanInspection()
     alerts = [alert for alert in run.alerts if alert.kind == "nonfinite"]
     overflows: list[int] = []
     for table in Tables(run).each(step for step in run.steps if not alerts or step < alerts[0].step):

@@ -9,7 +9,7 @@ import numpy as np
 from npu_probe.analysis.monitored.culprits import culprit_of
 from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import Inspection, gaps_of
+from npu_probe.analysis.single.inspection import RankInspection, gaps_of
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import INFS, NANS, NORM
@@ -17,8 +17,8 @@ from npu_probe.storage.reader import Run
 from npu_probe.summary.model import SKETCH_FLOOR
 
 
-def check_metrics(run: Run, ignore: Sequence[str]) -> Inspection:
-    result = Inspection("mismatch")
+def check_metrics(run: Run, ignore: Sequence[str]) -> RankInspection:
+    result = RankInspection()
     for table in Tables(run, sketched=True).each(run.steps if len(run.ranks) > 1 else []):
         if found := list(_mismatches(table, ignore, result, is_first=not result.checked)):
             result.culprits = [culprit for culprit in found if culprit.op == found[0].op]
@@ -32,7 +32,7 @@ def check_metrics(run: Run, ignore: Sequence[str]) -> Inspection:
     return result
 
 
-def _mismatches(table: Table, ignore: Sequence[str], result: Inspection, is_first: bool) -> Iterator[Culprit]:
+def _mismatches(table: Table, ignore: Sequence[str], result: RankInspection, is_first: bool) -> Iterator[Culprit]:
     for (metric, _), copies in table.layout.copies.items():
         rows = [
             at for at in copies if not table.layout.partial[at] or table.rows[at].cuts == table.rows[copies[0]].cuts

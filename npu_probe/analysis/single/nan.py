@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from npu_probe.analysis.align.stages import drop_boundaries
 from npu_probe.analysis.op_kinds import base_name
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.analysis.single.inspection import NanInspection, culprit_at, gaps_of
 from npu_probe.analysis.single.monitored_nan import find_in_metrics
 from npu_probe.numerics.nonfinite import cause_of, counts, is_intended, written_unseen
 from npu_probe.storage import format as fmt
@@ -46,10 +46,10 @@ class Trail:
         return [self.origin.name, *reversed(names)]
 
 
-def find_nonfinite(run: Run) -> Inspection:
+def find_nonfinite(run: Run) -> NanInspection:
     if is_monitored(run):
         return find_in_metrics(run)
-    result = Inspection("nonfinite")
+    result = NanInspection()
     discarded: Culprit | None = None
     for step in run.steps:
         tracers = [_Tracer(list(run.records(step, rank))) for rank in run.ranks if step in run.steps_of(rank)]
@@ -65,7 +65,7 @@ def find_nonfinite(run: Run) -> Inspection:
     return result
 
 
-def _name_culprits(result: Inspection, tracers: list[_Tracer]) -> None:
+def _name_culprits(result: NanInspection, tracers: list[_Tracer]) -> None:
     harmful = [trail for tracer in tracers for trail in tracer.harmful]
     remote = [trail for trail in harmful if trail.kind == "remote"]
     arrivals = {trail.exchange: trail for trail in remote}

@@ -10,7 +10,7 @@ from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.single.collectives import CollectiveMatcher
-from npu_probe.analysis.single.inspection import Inspection, culprit_at, gaps_of
+from npu_probe.analysis.single.inspection import RankInspection, culprit_at, gaps_of
 from npu_probe.analysis.single.monitored_ranks import check_metrics
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.metrics import is_monitored
@@ -35,10 +35,10 @@ class RankState:
     has_optimizer: bool = False
 
 
-def check_ranks(run: Run, ignore: Sequence[str] = ()) -> Inspection:
+def check_ranks(run: Run, ignore: Sequence[str] = ()) -> RankInspection:
     if is_monitored(run):
         return check_metrics(run, ignore)
-    result = Inspection("mismatch")
+    result = RankInspection()
     matcher = CollectiveMatcher(run.ranks)
     unreduced: list[Culprit] = []  # gradients that may yet be reduced by code that we did not see
     reduced_unseen = False
@@ -110,7 +110,7 @@ def _gather(records: Sequence[Record]) -> RankState:
 
 
 def _mismatches(
-    stage: str, states: dict[int, RankState], ignore: Sequence[str], result: Inspection
+    stage: str, states: dict[int, RankState], ignore: Sequence[str], result: RankInspection
 ) -> Iterator[Culprit]:
     differences = Differences()
     names = dict.fromkeys(name for state in states.values() for each, name in state.values if each == stage)
