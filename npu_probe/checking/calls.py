@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -44,7 +45,7 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
         raise UncheckedError("raised", "it raised an error")
     if reference_of(op) is not None:
         return
-    if "random" in flags and not ("attention" in op and not arguments.get("dropout_p")):
+    if "random" in flags and not _has_dropout_off(op, arguments):
         raise UncheckedError("random", "it is random")
     if op == REGION:
         raise UncheckedError("fused", "the operators in it have no records of their own")
@@ -52,6 +53,13 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
         raise UncheckedError("no_reference", "it has no reference")
     if not operators.is_allowed(op):
         raise UncheckedError("not_allowed", "it is not among the tensor computations that may be replayed")
+
+
+def _has_dropout_off(op: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether an operator that torch tags as random draws nothing with these arguments."""
+    if "attention" in op:
+        return not arguments.get("dropout_p")
+    return operators.family(op) == "dropout" and (arguments.get("train") is False or arguments.get("p") == 0)
 
 
 def is_own_reference(op: str) -> bool:
@@ -97,7 +105,8 @@ def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors
         if call.op.endswith("rms_norm.default") and arguments.get("eps") is None:  # its default follows the dtype
             arguments["eps"] = torch.finfo(torch.promote_types(call.inputs["input"].dtype, torch.float32)).eps
         _require_indices_inside(call.op, arguments)
-        result = op(**arguments)
+        is_grouped = in_float64 and operators.family(call.op) == "grouped_mm"
+        result = _grouped_mm(arguments) if is_grouped else op(**arguments)
     else:
         result = _call_reference(reference, arguments, schema)
     written = {path: inputs[path] for path in call.outputs if path in inputs}
@@ -108,6 +117,24 @@ def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors
         return dict(zip(written, returned.values(), strict=True))
     handed_back = set(map(id, written.values()))
     return written | {path: each for path, each in returned.items() if id(each) not in handed_back}
+
+
+def _grouped_mm(arguments: dict[str, Any]) -> torch.Tensor:
+    """`aten._grouped_mm`, which mixtures of experts use and which has no float64 kernel."""
+    a: torch.Tensor = arguments["self"]
+    b: torch.Tensor = arguments["mat2"]
+    if arguments.get("bias") is not None:
+        raise UncheckedError("not_covered", "a bias is not covered")
+    if a.dim() == b.dim() == 3:
+        return a @ b
+    spans = [slice(*span) for span in itertools.pairwise([0, *arguments["offs"].tolist()])]
+    if a.dim() == b.dim() == 2:
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    if spans[-1].stop != (len(a) if a.dim() == 2 else b.shape[1]):
+        raise UncheckedError("not_covered", "it leaves what follows the last group unwritten")
+    if a.dim() == 2:
+        return torch.cat([a[span] @ matrix for span, matrix in zip(spans, b, strict=True)])
+    return torch.cat([matrix @ b[:, span] for span, matrix in zip(spans, a, strict=True)], 1)
 
 
 def _decode(path: str, value: Any, kind: str, in_float64: bool) -> Any:

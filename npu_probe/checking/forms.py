@@ -55,7 +55,8 @@ def _aten_dtype(call: OperatorCall, path: str, expected: torch.Tensor, on_cpu: C
     is_same_kind = wide(dtype) == wide(expected.dtype)
     follows_default = not given  # the dump does not hold torch's default dtype
     is_widened = dtype == torch.float32 and operators.is_saved_statistic(call.op, path)
-    if is_same_kind and (given == {dtype} or follows_default or is_widened):
+    follows_inputs = given == {dtype} and not operators.is_logsumexp_of_attention(call.op, path)
+    if is_same_kind and (follows_inputs or follows_default or is_widened):
         return dtype
     if path in on_cpu():
         return on_cpu()[path].dtype

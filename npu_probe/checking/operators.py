@@ -12,12 +12,12 @@ import torch
 
 # Besides these families, only what torch tags as pointwise or as a reduction.
 _FAMILIES = """
-    mm bmm addmm addmv addbmm addr baddbmm mv dot vdot matmul linear int_mm trilinear addmm_activation
+    mm bmm addmm addmv addbmm addr baddbmm mv dot vdot matmul linear int_mm grouped_mm trilinear addmm_activation
     convolution embedding embedding_dense softmax log_softmax safe_softmax
     native_layer_norm native_group_norm native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
     fused_rms_norm weight_norm_interface scaled_dot_product_flash_attention_for_cpu
     gelu silu mish glu elu celu relu leaky_relu prelu_kernel threshold softplus softshrink hardshrink hardsigmoid
-    hardswish hardtanh log_sigmoid sigmoid tanh native_dropout
+    hardswish hardtanh log_sigmoid sigmoid tanh dropout native_dropout
     nll_loss nll_loss2d mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
     avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d max_pool2d_with_indices max_pool3d_with_indices
     adaptive_max_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
@@ -34,6 +34,7 @@ _FAMILIES = """
     maximum minimum clamp_min clamp_max eq ne lt le gt ge polar complex fft_r2c fft_c2r fft_c2c
     layer_norm group_norm batch_norm rms_norm conv1d conv2d conv3d conv_transpose2d scaled_dot_product_attention
     einsum outer cross_entropy_loss nll_loss_nd max_pool2d pad type_as _and_ _or_ _xor_ histc fused_adam fused_adamw
+    native_multi_head_attention transformer_encoder_layer_fwd diag_embed
 """
 _ALLOWED = frozenset(_FAMILIES.split())
 _TAGS = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", torch.Tag.pointwise)}
@@ -41,10 +42,10 @@ _AFFIXES = re.compile(r"^_foreach_|^_|_backward(_data)?|_forward|_$")
 _NO_ARITHMETIC = re.compile(
     r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?_|set_|_unsafe_view|_local_scalar_dense"
     r"|item|is_nonzero|promote_types|result_type|is_same_size|is_pinned|record_stream|unsafe_split(_with_sizes)?"
-    r"|_assert_\w+|_linalg_check_errors|_has_compatible_shallow_copy_type"
+    r"|_assert_\w+|_linalg_check_errors|_has_compatible_shallow_copy_type|_has_same_storage_numel"
 )
 _READS_ONLY_SHAPE = re.compile(r"aten\.(\w+_like|new_\w+)\.\w+")
-_PRODUCTS = frozenset({"mm", "bmm", "addmm", "addbmm", "baddbmm", "matmul", "linear"})
+_PRODUCTS = frozenset({"mm", "bmm", "addmm", "addbmm", "baddbmm", "matmul", "linear", "grouped_mm"})
 # They move, choose or compare elements, and round nothing but their result.
 _EXACT_FAMILIES = """
     cat stack clone copy to_copy repeat repeat_interleave roll flip tril triu where masked_fill masked_scatter
@@ -110,6 +111,11 @@ def is_exact(name: str) -> bool:
 def is_saved_statistic(name: str, path: str) -> bool:
     """Whether a result is a norm's mean or deviation, which a backend may keep in float32 for its backward."""
     return "norm" in family(name) and "backward" not in name and path.startswith("output.") and path != "output.0"
+
+
+def is_logsumexp_of_attention(name: str, path: str) -> bool:
+    """Whether it is the result that attention keeps in float32 even where all inputs are narrower."""
+    return "attention" in family(name) and "backward" not in name and path == "output.1"
 
 
 def is_unspecified(name: str, path: str, arguments: Mapping[str, Any]) -> bool:

@@ -22,7 +22,7 @@ _CPU_MARGIN = 2.0  # times the error of torch's CPU kernel
 _OWN_MARGIN = 6.0  # times an element's own rounding and change
 _SHARED_MARGIN = 2.0  # times those of a large element: an approximated function has an absolute error near its zeros
 _LARGE_QUANTILE = 0.9
-_MOST_EXCUSED = 0.1  # the relative error that ill-conditioning alone may excuse
+_MOST_EXCUSED = 0.1  # the relative error that ill-conditioning or the CPU kernel alone may excuse in an element
 _HUGE = 1e9  # from here up, an element hides the others in a norm
 _LEAST_MASK = 5e3  # additive masks begin at -1e4
 _LARGEST_PERTURBED = 1e30  # such a mask absorbs what is added to it, in float64 too
@@ -123,10 +123,11 @@ class Deviation:
     def _set_extremes_aside(self, dtype: torch.dtype) -> None:
         """Match NaN and infinities by kind and sign, and keep them and masks out of all norms."""
         actual, expected, largest = _real(self._actual), self._expected, torch.finfo(dtype).max
-        self._overflows = ~(expected.abs() < largest * (1 - self._unit))
-        agree = (actual.isnan() & expected.isnan()) | (self._overflows & (actual == expected.sign() * math.inf))
+        self._overflows = expected.isfinite() & (expected.abs() >= largest * (1 - self._unit))
+        too_large = expected.abs() > largest  # a mask of exactly the largest number must stay finite
+        agree = (actual.isnan() & expected.isnan()) | (too_large & (actual == expected.sign() * math.inf))
         if not torch.tensor(math.inf).to(dtype).to(wide(dtype)).isinf():  # such a dtype saturates, or gives NaN
-            agree |= self._overflows & (actual.isnan() | (actual == expected.sign() * largest))
+            agree |= too_large & (actual.isnan() | (actual == expected.sign() * largest))
         self._finite = actual.isfinite() & expected.isfinite() & ~agree
         self._mismatched = ~self._finite & ~agree
         self._off.masked_fill_(~self._finite, 0)
@@ -139,8 +140,6 @@ class Deviation:
 
     def _large(self, magnitudes: torch.Tensor) -> float:
         """The size of a large element. It is a quantile, so that neither zeros, masks nor outliers set it."""
-        if self.is_discrete or not magnitudes.dim():
-            return 0.0
         sample = magnitudes if self._unmasked is None else magnitudes[self._unmasked]
         sample = sample[sample > 0]
         if len(sample) > _SAMPLES:
@@ -162,13 +161,19 @@ class Deviation:
         if self.is_discrete:
             self._off.masked_fill_((result == self._actual).flatten(), 0)
             return
-        if self.nonfinite:  # only where the exact result does not fit the dtype either
+        if self.nonfinite:  # only where the exact result is finite, and too large for the dtype
             mine, theirs = _real(self._actual), _real(result)
             self._mismatched &= ~(self._overflows & ((mine == theirs) | (mine.isnan() & theirs.isnan())))
         errors = self._errors_of(result)
-        distance = self._norm(errors)
-        if distance <= max(GROSS * self._size, self._l2_allowance(1.0)):
-            self._cpu_errors, self._cpu_distance = errors, distance
+        if self._norm(errors) <= max(GROSS * self._size, self._l2_allowance(1.0)):
+            # The CPU kernel may be the faulty one, so an element that is plainly wrong in it sets no standard.
+            wrong = self._is_far(errors) & (errors > self._without_cpu(1.0))
+            self._cpu_errors = errors.masked_fill_(wrong, 0)
+            self._cpu_distance = self._norm(self._cpu_errors)
+
+    def _is_far(self, errors: torch.Tensor) -> torch.Tensor:
+        magnitudes = self._expected.abs()
+        return errors > _MOST_EXCUSED * magnitudes.clamp_(min=self._large(magnitudes))
 
     @property
     def nonfinite(self) -> int:
@@ -206,9 +211,17 @@ class Deviation:
     def _element_allowances(self, share_of_change: float) -> torch.Tensor:
         if self.is_discrete:
             return self._changes.expand_as(self._off)
+        allowances = self._without_cpu(share_of_change)
+        if not self._cpu_errors.dim() or not (beyond := self._cpu_errors > allowances).any():
+            return allowances
+        # Another backend has the CPU's errors in other elements, so the worst of them widens every allowance.
+        full = self._without_cpu(1.0)
+        return allowances.maximum(full * (_CPU_MARGIN * (self._cpu_errors / full)[beyond].max()))
+
+    def _without_cpu(self, share_of_change: float) -> torch.Tensor:
         own = self._expected.abs().mul_(self._unit * TYPICAL_SHARE).add_(self._changes, alpha=share_of_change)
-        shared = _SHARED_MARGIN * (self._large(own) + _CPU_MARGIN * self._large(self._cpu_errors))
-        return own.mul_(_OWN_MARGIN).add_(self._cpu_errors, alpha=_CPU_MARGIN).add_(shared + self._underflow)
+        shared = _SHARED_MARGIN * self._large(own) + self._underflow
+        return own.mul_(_OWN_MARGIN).add_(shared)
 
     @property
     def allowed(self) -> float:
@@ -247,6 +260,5 @@ class Deviation:
         share = min(1.0, UNITS["float32"] / self._unit)
         if self._distance > max(_MOST_EXCUSED * self._size, self._l2_allowance(share)):
             return True
-        magnitudes = self._expected.abs()
-        far = self._off > _MOST_EXCUSED * magnitudes.clamp(min=self._large(magnitudes))
+        far = self._is_far(self._off)
         return bool(far.any() and (self._off > self._element_allowances(share))[far].any())

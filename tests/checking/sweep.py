@@ -56,7 +56,7 @@ PROGRAMS = {
 
 
 def recorded_calls(program, dtype, size, folder):
-    """The calls that a program makes, the first of each operator and shape, with the flags of their dump."""
+    """A program's calls, the first of each operator, shape and kind of mask; and the flags of their dump."""
     x = torch.randn(size, size).to(dtype).requires_grad_()
     with npu_probe.capture(folder, task="tensor"):
         for result in PROGRAMS[program](x):
@@ -67,7 +67,8 @@ def recorded_calls(program, dtype, size, folder):
         is_whole = all(value.content.saved for value in record.outputs)
         is_random = "random" in record.flags and "attention" not in record.op
         if record.kind == "op" and is_whole and not is_random and not operators.computes_nothing(record.op):
-            key = record.op, record.outputs[0].shape, record.outputs[0].min < -1e3 and record.outputs[0].min
+            first = record.outputs[0]
+            key = record.op, first.shape, first.inf_count, min(first.min or 0, -1e3)
             calls.setdefault(key, read_call(record, 2**33))
     return list(calls.values()), run.header().flags
 
@@ -85,7 +86,8 @@ def shifted(y, where):
     else:
         sizes = ordinary(flat)
         large = sizes[sizes > 0].quantile(0.9) if sizes.any() else 1.0
-        flat[where] = (flat[where].double() + 0.5 * sizes[where].clamp(min=large)).to(y.dtype)
+        old = flat[where].double()
+        flat[where] = (old + 0.5 * old.abs().nan_to_num(0, 0).clamp(min=large)).to(y.dtype)
     return flat.view(y.shape)
 
 

@@ -1,7 +1,10 @@
 """`npu-probe replay`, on tensor dumps and on those of task="check"."""
 
+import contextlib
 import dataclasses
 import json
+import runpy
+import shlex
 import subprocess
 import sys
 
@@ -16,7 +19,7 @@ import npu_probe
 from npu_probe.analysis.result import Culprit
 from npu_probe.checking import references
 from npu_probe.cli import main
-from tests.checking import kernels
+from tests.checking import kernels, sweep
 from tests.support import environment, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")
@@ -92,8 +95,8 @@ def many_operators(dtype):
 def test_healthy_operators_pass(task, dtype, record, replay):
     report = replay(record(None, lambda: many_operators(dtype), task=task))
     assert report["verdict"] == "rounding", report["culprits"]
-    cancelling = {("sum", "ill_conditioned"), ("mean", "ill_conditioned")}
-    assert causes(report, "unchecked") - cancelling == {("uniform_", "random"), ("randn", "random")}
+    assert causes(report, "unchecked") == {("uniform_", "random"), ("randn", "random")}
+    assert "Random draws" in report["notes"][0] and "aten.randn.default" in report["notes"][0]
     assert report["sensitive"][0]["sensitivity"] > 100
 
 
@@ -121,6 +124,113 @@ def test_what_was_not_checked_is_listed(task, record, replay):
     npu_probe.register_reference(kernels.double, lambda x: 1 / 0)
     report = replay(record(None, lambda: kernels.double(x + 1), task=task))
     assert report["verdict"] == "inconclusive" and "ZeroDivisionError" in report["gaps"][0]
+
+
+def next_command(gap):
+    """The options of the command with which a gap ends."""
+    return shlex.split(gap.rpartition(": npu-probe replay ")[2])[1:]
+
+
+@tasks
+def test_a_call_with_no_reference_is_a_gap_until_it_is_accepted(task, record, replay):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(kernels.Calls(kernels.double)))
+    run = record(model, lambda: model(torch.ones(2, 4)), task=task)
+    report = replay(run, "--steps", "0-3")
+    (gap,) = report["gaps"]
+    assert report["verdict"] == "inconclusive" and "in 1.0 at " in gap and "kernels.py:" in gap
+    assert next_command(gap) == ["--steps", "0-3", "--accept", "replay_test.double.default"]
+    for glob in ("replay_test.double.default", "replay_test::*", "double", "1", "*.0", "no_reference"):
+        report = replay(run, "--accept", glob)
+        assert report["verdict"] == "rounding" and report["unchecked"][0]["accepted"]
+        assert report["notes"] == ["Accepted without a check: replay_test.double.default (1): it has no reference."]
+    report = replay(run, "--accept", "0", "--accept", "typo")
+    assert report["verdict"] == "inconclusive"
+    assert report["notes"] == [f"--accept {glob} matches no unchecked call." for glob in ("0", "typo")]
+
+
+def test_accepting_excuses_no_failure_and_no_empty_check(record, replay):
+    x = torch.randn(4, 4)
+    assert replay(record(None, lambda: kernels.double(x), task="tensor"), "--accept", "*")["verdict"] == "inconclusive"
+    npu_probe.register_reference(kernels.double, lambda x: x * 3)
+    assert replay(record(None, lambda: kernels.double(x), task="tensor"), "--accept", "*")["verdict"] == "diverged"
+
+
+def test_a_part_passes_only_once_the_rest_is_accepted(record, replay):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    run = record(model, lambda: model(torch.ones(2, 4)), tensors=["2"])
+    (gap,) = replay(run)["gaps"]
+    assert next_command(gap) == ["--accept", "not_saved"]
+    assert replay(run, *next_command(gap))["verdict"] == "rounding"
+    report = replay(record(model, lambda: model(torch.ones(2, 4)), task="check", include=["2"]))
+    assert report["verdict"] == "rounding" and "include=['2']" in report["notes"][0]
+
+
+@tasks
+def test_a_random_operator_that_computes_is_a_gap(task, record, replay):
+    x = torch.ones(64)
+    report = replay(record(None, lambda: torch.native_dropout(x + 1, 0.5, True), task=task))
+    assert report["verdict"] == "inconclusive" and causes(report, "unchecked") == {("native_dropout", "random")}
+    with torch.inference_mode():
+        assert replay(record(None, lambda: F.dropout(x + 1, training=False), task=task))["verdict"] == "rounding"
+
+
+@contextlib.contextmanager
+def spoilt(op, fault):
+    """The CPU kernel goes wrong in bfloat16. The reference, in float64, does not."""
+    formula = FORMULAS[op]
+
+    def kernel(x):
+        if isinstance(x, list):
+            results = [formula(each) for each in x]
+            return fault(results) if x[0].dtype == torch.bfloat16 else results
+        result = formula(x.double()).to(x.dtype)
+        return fault(result) if x.dtype == torch.bfloat16 else result
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(op, kernel, "CPU")
+        yield
+
+
+FORMULAS = {
+    torch.ops.aten.silu.default: lambda x: x * x.sigmoid(),
+    torch.ops.aten.log.default: lambda x: x.log2() / torch.tensor(torch.e, dtype=x.dtype).log2(),
+    torch.ops.aten._foreach_exp.default: torch.exp,
+}
+WRONG_KERNELS = {
+    "elements": (torch.ops.aten.silu.default, lambda y: sweep.shifted(y, -1)),
+    "nonfinite": (torch.ops.aten.log.default, lambda y: y.nan_to_num(neginf=torch.nan)),
+    "shape": (torch.ops.aten.silu.default, lambda y: y[1:]),
+    "dtype": (torch.ops.aten.silu.default, lambda y: y.float()),
+    "count": (torch.ops.aten._foreach_exp.default, lambda ys: ys[:1]),
+}
+
+
+# torch's CPU kernel tells the right dtype, so a process in which that one is spoilt cannot.
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [("tensor", cause) for cause in WRONG_KERNELS] + [("check", cause) for cause in WRONG_KERNELS if cause != "dtype"],
+)
+def test_a_wrong_kernel_is_named_and_its_repro_sees_the_fix(task, cause, record, replay, tmp_path, monkeypatch):
+    op, fault = WRONG_KERNELS[cause]
+    x = torch.rand(512, 512, dtype=torch.bfloat16).tril()
+    with spoilt(op, fault):
+        run = record(None, lambda: op([x, x] if cause == "count" else x), task=task)
+    report = replay(run, "--repro", tmp_path / "repro")
+    assert [(each["op"], each["cause"]) for each in report["culprits"]] == [(str(op), cause)]
+    monkeypatch.setattr(sys, "argv", report["repro"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    script = runpy.run_path(report["repro"][0])["main"]
+    with spoilt(op, fault):
+        assert script() == 1
+    assert script() == 0
+
+
+def test_an_empty_result_is_judged_too(record, replay):
+    x = torch.ones(4, dtype=torch.bfloat16)
+    with spoilt(torch.ops.aten.silu.default, lambda y: y[:0]):
+        run = record(None, lambda: (x[x < 0], F.silu(x)), task="tensor")
+    assert causes(replay(run)) == {("silu", "shape")}
 
 
 @tasks
