@@ -75,6 +75,7 @@ def test_another_precision_is_rounding(tmp_path, seed, kind, how):
     options = {"seed": seed, "kind": kind, "quantities": QUANTITIES, "modules": "mlp"}
     result = npu_probe.compare(run(tmp_path / "a", **options, **how), run(tmp_path / "b", **options))
     assert (result.verdict, result.culprits, result.gaps) == ("rounding", [], [])
+    assert npu_probe.compare(tmp_path / "b", tmp_path / "a").verdict == "rounding"
     assert npu_probe.compare(tmp_path / "a", tmp_path / "b", steps="9-11").verdict == "rounding"
     assert npu_probe.compare(tmp_path / "a", tmp_path / "b", exact=True).verdict != "identical"
 
@@ -107,7 +108,40 @@ def test_slow_drift_is_no_pass_unless_a_healthy_run_drifts_too(tmp_path):
     result = npu_probe.compare(a, b)
     assert result.verdict == "inconclusive"
     assert "drifted" in result.gaps[0]
-    assert npu_probe.compare(a, b, noise=run(tmp_path / "c", dtype=torch.bfloat16, **options)).verdict == "rounding"
+    result = npu_probe.compare(a, b, noise=run(tmp_path / "c", dtype=torch.bfloat16, **options))
+    assert result.verdict == "rounding" and "zeros could pass" in result.notes[0]
+
+
+GROSS_FAULTS = {
+    "lost update": {"tamper": lambda m, o: o.param_groups[0].update(lr=0)},
+    "reversed update": {"tamper": lambda m, o: o.param_groups[0].update(lr=-3e-3)},
+    "zeroed matrix": {"prepare": lambda m: m.q.weight.zero_()},
+    "zeroed gain": {"prepare": lambda m: m.mlp[0].weight.zero_()},
+}
+
+
+@pytest.mark.parametrize("quantities", [("param",), ("grad", "param")])
+@pytest.mark.parametrize("fault", GROSS_FAULTS)
+def test_a_gross_fault_passes_in_neither_order(tmp_path, fault, quantities):
+    options = {"quantities": quantities, "steps": FAULTY_STEP + 1}
+    a, b = run(tmp_path / "a", dtype=torch.bfloat16, **options, **GROSS_FAULTS[fault]), run(tmp_path / "b", **options)
+    assert npu_probe.compare(a, b).verdict == npu_probe.compare(b, a).verdict != "rounding"
+
+
+def test_the_order_of_the_runs_moves_no_threshold(tmp_path):
+    options, verdicts = {"steps": FAULTY_STEP + 1, "clip": 1e3}, set()
+    healthy = run(tmp_path / "healthy", dtype=torch.bfloat16, **options)
+    for factor in (1.1, 1.2, 1.25, 1.3, 1.4, 2):
+        scaled = run(tmp_path / str(factor), tamper=lambda m, o, by=factor: m.head.weight.grad.mul_(by), **options)
+        verdicts.add((npu_probe.compare(scaled, healthy).verdict, npu_probe.compare(healthy, scaled).verdict))
+    assert verdicts == {("rounding", "rounding"), ("diverged", "diverged")}
+
+
+def test_a_quantity_that_one_run_lacks_is_a_gap_unless_gradients_and_parameters_cover_it(tmp_path, reference):
+    result = npu_probe.compare(run(tmp_path / "a", quantities="grad"), reference)
+    assert result.verdict == "inconclusive" and "quantities=['exp_avg', " in result.gaps[0]
+    result = npu_probe.compare(run(tmp_path / "b", quantities=("grad", "param")), reference)
+    assert result.passed and "exp_avg, exp_avg_sq" in result.notes[0]
 
 
 def test_what_only_one_run_has_is_said(tmp_path, reference):
@@ -115,7 +149,7 @@ def test_what_only_one_run_has_is_said(tmp_path, reference):
     assert result.verdict == "inconclusive"
     assert "Only the reference has step 5" in result.gaps[0]
     assert "head.weight:grad" in result.gaps[1]
-    assert "exp_avg, exp_avg_sq, param" in result.notes[0]
+    assert "exp_avg, exp_avg_sq, param" in result.gaps[2]
 
 
 def test_map_and_table(tmp_path):

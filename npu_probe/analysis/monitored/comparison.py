@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from npu_probe.analysis.monitored.allowance import MARGIN, DriftAllowance
+from npu_probe.analysis.monitored.allowance import MARGIN, DriftAllowance, leading_quantity
 from npu_probe.analysis.monitored.culprits import absent_gradient, culprit_of, origin
 from npu_probe.analysis.monitored.pairs import Mask, Pairer, Pairs
 from npu_probe.analysis.monitored.rows import rows
@@ -39,12 +39,21 @@ def compare_monitored(
 
 
 class _StepComparer:
+    """Compares the steps in order, and gathers the result."""
+
     def __init__(self, plan: Plan) -> None:
         self.result = Comparison()
         self._exact = plan.exact
         mine, theirs = recorded_quantities(plan.target), recorded_quantities(plan.reference)
-        if alone := sorted(mine ^ theirs):
-            self.result.notes.append(f"Only one run records {', '.join(alone)}, so that was not compared.")
+        if alone := mine ^ theirs:
+            uncompared = f"Only one run records {', '.join(sorted(alone))}, so that was not compared."
+            # Whatever else a step computes shows in its gradients or its parameters.
+            if {"grad", "param"} <= mine & theirs:
+                self.result.notes.append(uncompared)
+            else:
+                self.result.gaps.append(f"{uncompared} Monitor both runs with quantities={sorted(mine | theirs)}.")
+        if neither := sorted({"grad", "param"} - mine - theirs):
+            self.result.notes.append(f"Neither run records {' or '.join(neither)}, so a fault there may not show.")
         choice = plan.choice
         self._target = Tables(plan.target, choice.target_ranks, sketched=True)
         self._reference = Tables(plan.reference, choice.reference_ranks, sketched=True)
@@ -55,13 +64,17 @@ class _StepComparer:
         self._noise_pairer = Pairer({rank: rank for rank in choice.reference_ranks}, mine & theirs, None)
         self._rename = plan.map.rename if plan.map else str
         self._allowance = DriftAllowance()
-        self._has_drifted = False
+        self._has_drifted = self._lacks_a_step = self._has_undecided = self._is_noisy = False
 
     def _pairs(self, step: int, their_step: int) -> Pairs | None:
         mine, theirs = self._target.read(step), self._reference.read(their_step)
         if mine is None or theirs is None:
-            if (mine or theirs) and not self.result.gaps:
-                self.result.gaps.append(f"Only one run has metrics in step {step}.")
+            if (mine or theirs) and not self._lacks_a_step:
+                self._lacks_a_step = True
+                self.result.gaps.append(
+                    f"Only the {'target' if mine else 'reference'} has metrics in step {step}. "
+                    "Monitor both runs with the same `interval`, or choose the other steps with --steps."
+                )
             return None
         pairs = self._pairer.pair(mine, theirs)
         self._allowance.make_room(len(self._pairer))
@@ -77,27 +90,40 @@ class _StepComparer:
         allowance, pairing = self._allowance, pairs.pairing
         noise = self._noise_errors(pairs)
         added = allowance.added(pairs, pairs.distances)
-        allowed = np.maximum(allowance.allowed(pairs, _unit(pairs), added), MARGIN * noise * pairs.norms)
+        leading = leading_quantity(pairs)
+        usual_noise = float(np.median(noise[leading])) if leading.any() else 0.0
+        if usual_noise > _TOO_FAR and not self._is_noisy:
+            self._is_noisy = True
+            self.result.notes.append(_noisy(step, usual_noise))
+        limits = allowance.limits(pairs, _unit(pairs), added)
+        allowed = np.maximum(limits.allowed, MARGIN * noise * pairs.smaller_norms)
+        ceiling = np.maximum(limits.ceiling, MARGIN * noise * pairs.smaller_norms)
         judged = pairs.measured & (pairing.same_form if self._exact else True) | pairing.other_shape
         if self._exact:
             over = over_unclipped = judged & ~pairs.identical
+            undecided = np.zeros_like(over)
         else:
             # Signs and ratios flip at any error, so what they come from is judged. A scaler's overflow is taken back.
             erratic = pairing.of("sign_agreement", "ratio")
             judged = judged & (~erratic | pairs.identical | pairing.of("exp_avg").any())
-            strict = judged & ~pairs.excused & ~erratic & (pairs.nonfinite | (not self._has_drifted))
-            over_unclipped = strict & (pairs.unclipped_distances > allowed)
+            excused = pairs.excused & (pairs.target.skipped == pairs.reference.skipped)
+            strict = judged & ~excused & ~erratic & (pairs.nonfinite | (not self._has_drifted))
+            over_unclipped = strict & (pairs.symmetric_unclipped_distances > allowed)
             over = strict & (added > allowed) | over_unclipped & pairing.of("grad")
+            undecided = strict & ~over & (added > ceiling) & (not self._is_noisy)
         culprit = None
         if not self.result.culprits:
             culprit = absent_gradient(pairs) or self._origin(pairs, over, over_unclipped, added)
             self._add(pairs, judged, culprit)
+        if undecided.any() and not (self.result.culprits or self._has_undecided):
+            self._has_undecided = True
+            self.result.gaps.append(_undecided(pairs, undecided))
         allowance.learn(pairs)
-        if allowance.level > max(_TOO_FAR, MARGIN * float(noise.max(initial=0))) and not self._has_drifted:
+        if allowance.level > max(_TOO_FAR, MARGIN * usual_noise) and not self._has_drifted:
             self._has_drifted = True
             self.result.gaps += [_drifted(step, allowance.level)] * (not self.result.culprits)
         if detailed:
-            yield from rows(pairs, judged, over, culprit)
+            yield from rows(pairs, judged & ~undecided, over, culprit)
 
     def _origin(self, pairs: Pairs, over: Mask, over_unclipped: Mask, added: Floats) -> Culprit | None:
         if not over.any():
@@ -154,8 +180,26 @@ def _prevailing_dtype(table: Table) -> str:
     return table.computed_in or Counter(row.dtype for row in table.rows).most_common(1)[0][0]
 
 
+def _undecided(pairs: Pairs, undecided: Mask) -> str:
+    first, others = pairs.pairing.keys[int(undecided.argmax())][0], int(undecided.sum()) - 1
+    step = pairs.target.step
+    return (
+        f"In step {step}, {first.name}{f' and {others:,} more' if others else ''} differed so much that zeros would be "
+        "as close, and drift may explain that. Give a second healthy run as --noise, or capture both runs with "
+        f"`npu-probe run -o NEW_DUMP --steps {step} -- YOUR_COMMAND` and compare those."
+    )
+
+
+def _noisy(step: int, level: float) -> str:
+    return (
+        f"By step {step} the two healthy runs are {level:.0%} apart themselves. From there on, a gradient of zeros "
+        "could pass, so the verdict says only that the target varies no more than they do."
+    )
+
+
 def _drifted(step: int, level: float) -> str:
+    earlier = f", or compare with --steps 0-{step - 1}" if step else ""
     return (
         f"By step {step} the runs have drifted {level:.0%} apart, with no jump to blame. From there on, only a NaN "
-        "or a missing gradient shows. Give a second healthy run as --noise, or compare the steps before."
+        f"or a missing gradient shows. Give a second healthy run as --noise{earlier}."
     )

@@ -26,21 +26,22 @@ def counts(figures: Floats) -> str:
 
 
 def absent_gradient(pairs: Pairs) -> Culprit | None:
-    """One that only one run has, of a parameter that both know."""
+    """The culprit for a gradient that only one run has, of a parameter that both know."""
     pairing, target = pairs.pairing, pairs.target
     known = {metric.subject for metric, _ in pairing.keys}
     sides = {"reference": pairing.only_target, "target": pairing.only_reference}
+    cut_differently = set(pairing.only_target) & set(pairing.only_reference)
     for side, keys in sides.items():
         for key in reversed(keys):
             metric = key[0]
-            if metric.quantity == "grad" and metric.subject in known and not all(key in it for it in sides.values()):
+            if metric.quantity == "grad" and metric.subject in known and key not in cut_differently:
                 detail = f"{metric.subject} has no gradient in the {side}: it is frozen, unused or cut off there."
                 return culprit_of(metric, target.step, target.holder(0), "absent", detail)
     return None
 
 
 def origin(pairs: Pairs, over: Mask, over_unclipped: Mask, added: Floats, update_sizes: Floats) -> Culprit:
-    """Weights that no update explains come first, and then the quantities in the order of a step."""
+    """The culprit among `over`. Weights that no update explains come first, then the quantities in a step's order."""
     pairing, errors = pairs.pairing, pairs.relative(added)
     wrong = _wrong_weights(pairs, added, update_sizes) | pairing.of("param") & pairing.other_shape
     effects = pairs.relative(pairs.unclipped_distances)[over_unclipped & pairing.of(*OF_PASSES)]
@@ -57,8 +58,12 @@ def origin(pairs: Pairs, over: Mask, over_unclipped: Mask, added: Floats, update
     at = _first(over & among, errors, backwards=quantity.endswith("grad"), by_size=quantity != "activation")
     count, total = int((over & among).sum()), int(among.sum())
     if quantity not in OF_PASSES:
-        agreed = "though the gradients agree" if pairing.of("grad").any() else "and no gradient was recorded"
-        return _describe(pairs, at, errors, "update", f"{agreed}: look at the optimizer and its options")
+        own = pairing.of("grad") & (pairing.slots == pairing.gradient_slots[at])
+        if (own & pairs.measured).any():
+            remark = "though its gradient agrees: look at the optimizer and its options"
+        else:
+            remark = "and its gradient was not compared: look at that, and at the optimizer"
+        return _describe(pairs, at, errors, "update", remark)
     if count == total > 1:
         return _describe(
             pairs, at, errors, "computation", "as do all the others: look at the data and the forward pass"
@@ -72,8 +77,9 @@ def _first(candidates: Mask, errors: Floats, backwards: bool, by_size: bool = Tr
 
 
 def _wrong_weights(pairs: Pairs, added: Floats, update_sizes: Floats) -> Mask:
-    """`param` is read after the update, so a weight that was wrong from the start shows after its gradients do.
+    """The parameters that differ by more than an update explains.
 
+    `param` is read after the update, so a weight that was wrong from the start shows after its gradients do.
     An update moves all parameters alike: by equal amounts under Adam, and in step with their gradients under SGD.
     """
     pairing = pairs.pairing
@@ -106,7 +112,7 @@ def _describe(pairs: Pairs, at: int, errors: Floats, cause: str, remark: str) ->
     if pairs.pairing.other_shape[at]:
         shapes = list(target.rows[row].shape), list(reference.rows[pairs.rows[1][at]].shape)
         cause, detail = "shape", f"{metric.name} has shape {shapes[0]}, and in the reference {shapes[1]}."
-    elif pairs.other_counts[at]:
+    elif pairs.other_counts[at] and not pairs.excused[at]:
         cause = "nonfinite"
         detail = f"{metric.name} has {counts(pairs.mine[at])}, and in the reference {counts(pairs.theirs[at])}."
     elif target.skipped != reference.skipped:

@@ -15,7 +15,7 @@ Mask = NDArray[np.bool_]
 
 
 class MetricPairing:
-    """Of two layouts. The runs may be sharded differently, but a part pairs only with the same part."""
+    """Which rows of two layouts belong together. The runs may be sharded differently, but a part needs its like."""
 
     def __init__(self, target: Layout, reference: Layout, pairer: "Pairer") -> None:
         self.layouts = target, reference
@@ -47,7 +47,7 @@ def _fit(mine: Row, theirs: Row) -> bool:
 
 
 class Pairer:
-    """Gives each metric a slot that lasts over the steps, in which gradients may come and go."""
+    """Pairs the tables of a step. It gives each metric a slot that lasts over the steps, as gradients come and go."""
 
     def __init__(self, ranks: Mapping[int, int], quantities: Collection[str], names: ModuleMap | None) -> None:
         self._target_ranks = {theirs: mine for mine, theirs in ranks.items()}
@@ -71,7 +71,7 @@ class Pairer:
         return {key: (at, layout.rows[rows[0]]) for at, (key, rows) in copies if key[0].quantity in self._quantities}
 
     def places_of_reference(self, layout: Layout, target: Layout) -> dict[Key, tuple[int, Row]]:
-        """Under the target's names and ranks."""
+        """The reference's `places`, under the target's names and ranks."""
         subjects, of_target = ({metric.subject for metric, _ in each.copies} for each in (layout, target))
         names = self._names.names(subjects, of_target) if self._names else {}
         places = {}
@@ -103,7 +103,7 @@ class Pairs:
 
     @cached_property
     def identical(self) -> Mask:
-        """Dividing a loss scale out leaves no fingerprint, so there all that was recorded must be equal."""
+        """Which pairs have equal bits. Dividing a loss scale out leaves no fingerprint, so there the figures tell."""
         prints = [
             (self.target.fingerprints[a], self.reference.fingerprints[b]) for a, b in zip(*self.rows, strict=True)
         ]
@@ -116,8 +116,13 @@ class Pairs:
 
     @cached_property
     def norms(self) -> Floats:
-        """What errors are relative to."""
+        """What reported errors are relative to: the reference's norms, or the target's where those are zero."""
         return np.nan_to_num(np.where(self.theirs[:, NORM] > 0, self.theirs[:, NORM], self.mine[:, NORM]))
+
+    @cached_property
+    def smaller_norms(self) -> Floats:
+        """What allowances are relative to, so that a verdict does not depend on which run is the reference."""
+        return _smaller(self.mine[:, NORM], self.theirs[:, NORM])
 
     @cached_property
     def distances(self) -> Floats:
@@ -129,7 +134,7 @@ class Pairs:
 
     @cached_property
     def unclipped_distances(self) -> Floats:
-        """Clipping spreads one gradient's error to all. These are without it, at the reference's clipped size."""
+        """The distances without clipping, which spreads one gradient's error to all. They go with `norms`."""
         with np.errstate(divide="ignore", invalid="ignore"):
             mine, theirs = (figures[:, UNCLIPPED] / figures[:, NORM] for figures in (self.mine, self.theirs))
             undone = np.linalg.norm(self.sketches[0] * (mine / theirs)[:, None] - self.sketches[1], axis=1)
@@ -137,5 +142,20 @@ class Pairs:
         spoilt_by_clipping = self.nonfinite & np.isfinite(before[0]) & ~np.isinf(before[1])
         return np.where(spoilt_by_clipping, 0, np.where(np.isfinite(undone) & ~self.nonfinite, undone, self.distances))
 
-    def relative(self, distances: Floats) -> Floats:
-        return np.divide(distances, self.norms, out=np.where(distances > 0, np.inf, 0.0), where=self.norms > 0)
+    @cached_property
+    def symmetric_unclipped_distances(self) -> Floats:
+        """The same, to go with `smaller_norms`."""
+        mine, theirs = self.mine[:, UNCLIPPED], self.theirs[:, UNCLIPPED]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            factors = theirs / self.theirs[:, NORM] * self.smaller_norms / np.minimum(mine, theirs)
+        return self.unclipped_distances * np.where(np.isfinite(factors) & (factors > 0), factors, 1)
+
+    def relative(self, distances: Floats, norms: Floats | None = None) -> Floats:
+        norms = self.norms if norms is None else norms
+        return np.divide(distances, norms, out=np.where(distances > 0, np.inf, 0.0), where=norms > 0)
+
+
+def _smaller(a: Floats, b: Floats) -> Floats:
+    """The smaller of each two norms, or the larger if that one is zero or absent."""
+    a, b = np.nan_to_num(a), np.nan_to_num(b)
+    return np.where((a > 0) & (b > 0), np.minimum(a, b), np.maximum(a, b))
