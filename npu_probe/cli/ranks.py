@@ -18,4 +18,6 @@ def ranks(dump: str, ignore: tuple[str, ...], as_json: bool) -> None:
     Exits 0 if parameters, gradients and collectives agree, 1 if they do not, and 2 if it cannot tell.
     """
     result = check_ranks(load(dump), ignore)
-    finish(result, format_inspection(result, "the ranks agree on parameters, gradients and collectives"), as_json)
+    *others, last = result.compared or ["nothing"]
+    agreed = f"{', '.join(others)} and {last}" if others else last
+    finish(result, format_inspection(result, f"the ranks agree on {agreed}"), as_json)

@@ -7,9 +7,12 @@ from typing import Any
 from npu_probe.summary.model import Summary, has_only_statistics
 
 _POLES = ("log", "div", "reciprocal", "rsqrt", "atanh")
+UNMEASURED_INPUT = "unmeasured_input"  # the cause where the first call to show one may not have made it
+MAY_BE_OLDER = "An input was not measured, and may have held them already."
 
 
 def counts(summaries: Iterable[Summary]) -> str:
+    """Their non-finite elements in words, such as "3 NaN and 1 Inf"."""
     nans = infs = 0
     is_counted = True
     for summary in summaries:
@@ -21,22 +24,25 @@ def counts(summaries: Iterable[Summary]) -> str:
 
 
 def is_intended(op: str, inputs: Sequence[Summary], result: Summary, arguments: Iterable[Any]) -> bool:
-    """For a result that is non-finite: whether it was asked for, or is a mask."""
+    """Whether a non-finite result was asked for, or is a mask."""
     given = [argument for argument in arguments if isinstance(argument, float) and not math.isfinite(argument)]
     if result.nan_count:
         return any(map(math.isnan, given))
     only_zeros_beside = result.min == result.max == 0
-    adds_mask = "add" in op and any(
-        each.masked_count and (each.max or 0) <= 0 for each in inputs
-    )  # float16's overflows
+    # In float16, adding a finite mask overflows.
+    adds_mask = "add" in op and any(each.masked_count and (each.max or 0) <= 0 for each in inputs)
     return bool(given) or only_zeros_beside or adds_mask or "attention" in op
 
 
 def cause_of(op: str, inputs: Sequence[Summary], results: Sequence[Summary], dtype: str) -> tuple[str, str]:
-    """A stable code and a sentence, for a call that made something non-finite."""
+    """The cause code and the sentence for a call whose results are non-finite. `inputs` are those that it read."""
     made = counts(results)
     finite = [(each.min, each.max) for each in inputs if each.min is not None and each.max is not None]
     span = f" from {min(a for a, _ in finite):.4g} to {max(b for _, b in finite):.4g}" if finite else ""
+    if any(each.nan_count is None for each in inputs):
+        return UNMEASURED_INPUT, f"Its result holds {made}. {MAY_BE_OLDER}"
+    if any(each.nan_count for each in inputs):
+        return "input", f"Its result holds {made}, and its inputs held {counts(inputs)} already."
     if any(each.inf_count for each in inputs):
         return "infinite_input", f"It made {made} from intended infinities, as a row that is masked entirely does."
     if any(each.nan_count for each in results):
@@ -51,8 +57,9 @@ def written_unseen(watch: str | None, result: Summary) -> str:
 
 
 def report_lines(
-    module: str, op: str, when: str, source: str | None, code: str, detail: str, verdict: str = "nonfinite"
+    module: str, op: str, when: str, source: str | None, code: str, detail: str, lead: str = "NONFINITE: it begins"
 ) -> list[str]:
-    lines = [f"{verdict.upper()}: it begins in {module or 'the top level'} ({when})", f"  operator  {op}"]
+    """The lines that describe a culprit."""
+    lines = [f"{lead} in {module or 'the top level'} ({when})", f"  operator  {op}"]
     lines += [f"  source    {source or 'unknown'}", *[f"              {code}"] * bool(code)]
     return [*lines, f"  cause     {detail}"]

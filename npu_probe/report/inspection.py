@@ -1,17 +1,19 @@
 """The results of `nan` and `ranks`, in a few lines of text."""
 
 from npu_probe.analysis.single.inspection import Inspection
-from npu_probe.numerics.nonfinite import report_lines
+from npu_probe.numerics.nonfinite import UNMEASURED_INPUT, report_lines
 
 _PATH_ENDS = 3
 _MOST_OTHERS = 3
 
 
 def format_inspection(result: Inspection, all_clear: str) -> str:
+    """`all_clear` says what a pass means."""
     if result.culprits:
         first, *others = result.culprits
         when = f"{first.phase}, step {first.step}, rank {first.rank}"
-        lines = report_lines(first.module, first.op, when, first.source, first.code, first.detail, result.verdict)
+        lead = f"{result.verdict.upper()}: it {'first shows' if first.cause == UNMEASURED_INPUT else 'begins'}"
+        lines = report_lines(first.module, first.op, when, first.source, first.code, first.detail, lead)
         lines += [f"  also      rank {other.rank}, {other.name}: {other.detail}" for other in others[:_MOST_OTHERS]]
         if len(others) > _MOST_OTHERS:
             lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")

@@ -24,7 +24,7 @@ def _signature(record: Record) -> str:
 
 
 class CollectiveMatcher:
-    """Keeps a collective only until every recorded rank of its group has shown it."""
+    """Finds collectives that differ between ranks. It keeps one only until every rank of its group has shown it."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self.culprits: list[Culprit] = []

@@ -4,7 +4,13 @@ import numpy as np
 
 from npu_probe.analysis.monitored.culprits import counts, culprit_of
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import NanInspection, gaps_of
+from npu_probe.analysis.single.inspection import (
+    NOTHING_MEASURED,
+    NanInspection,
+    gaps_of,
+    record_again,
+    unmeasured_metric_gap,
+)
 from npu_probe.storage.format import Alert
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import NANS, UNCLIPPED, Metric
@@ -12,7 +18,10 @@ from npu_probe.storage.reader import Run
 
 
 def find_in_metrics(run: Run) -> NanInspection:
-    """An alert knows the order of backward, and values that were not recorded. So within its step it comes first."""
+    """The first metric or alert with a NaN or an infinity.
+
+    Within a step an alert comes first, because it knows the order of backward, and values that were not recorded.
+    """
     result = NanInspection()
     alerts = [alert for alert in run.alerts if alert.kind == "nonfinite"]
     overflows: list[int] = []
@@ -20,7 +29,8 @@ def find_in_metrics(run: Run) -> NanInspection:
         unmeasured = np.isnan(table.figures[:, NANS])
         result.checked += int((~unmeasured).sum())
         if unmeasured.any() and not result.gaps:
-            result.gaps.append(f"{table.rows[unmeasured.argmax()].metric.name} was not measured in step {table.step}.")
+            at = int(unmeasured.argmax())
+            result.gaps.append(unmeasured_metric_gap(table.rows[at].metric, table.step, table.holder(at)))
         overflows += [table.step] * bool(table.overflow.any())
         if (culprit := _first(table)) is not None:
             result.culprits = [culprit]
@@ -36,8 +46,10 @@ def find_in_metrics(run: Run) -> NanInspection:
         result.notes.append("Not every step was recorded. Between them, a NaN is seen only if it stays in the weights.")
     if result.culprits:
         step = result.culprits[0].step
-        result.notes.append(f"To find the operator, capture with steps=[{step}] and run `nan` on that dump.")
-    result.gaps += gaps_of(run) or ["The dump holds no measured value."] * (not result.checked and not alerts)
+        result.notes.append(
+            f"To find the operator, record with {record_again(f'--steps {step}')} and run `nan` on that."
+        )
+    result.gaps += gaps_of(run) or [NOTHING_MEASURED] * (not result.checked and not alerts)
     return result
 
 

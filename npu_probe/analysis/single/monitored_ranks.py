@@ -9,12 +9,19 @@ import numpy as np
 from npu_probe.analysis.monitored.culprits import culprit_of
 from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import RankInspection, gaps_of
-from npu_probe.numerics.dtypes import UNITS
+from npu_probe.analysis.single.inspection import (
+    RankInspection,
+    after_update,
+    ranks_gaps,
+    record_again,
+    replica_allowance,
+    unmeasured_metric_gap,
+)
 from npu_probe.storage.merging import Table, Tables
-from npu_probe.storage.metrics import INFS, NANS, NORM
+from npu_probe.storage.metrics import INFS, NANS, NORM, Metric
 from npu_probe.storage.reader import Run
-from npu_probe.summary.model import SKETCH_FLOOR
+
+_KINDS = {"param": "parameters", "grad": "gradients"}
 
 
 def check_metrics(run: Run, ignore: Sequence[str]) -> RankInspection:
@@ -23,32 +30,46 @@ def check_metrics(run: Run, ignore: Sequence[str]) -> RankInspection:
         if found := list(_mismatches(table, ignore, result, is_first=not result.checked)):
             result.culprits = [culprit for culprit in found if culprit.op == found[0].op]
             break
-    result.gaps += gaps_of(run)
-    if len(run.ranks) < 2:
-        result.gaps.append("The dump holds one rank. Record at least two.")
-    elif not result.checked:
-        result.gaps.append("No two ranks hold the same part of a parameter, so there is nothing for them to agree on.")
+    result.gaps += ranks_gaps(run)
+    if not result.checked and not result.gaps:
+        result.gaps.append(
+            "No two ranks hold the same part of a parameter, so there is nothing for them to agree on. "
+            f"To check their collectives, capture with {record_again('--level mix --steps 0')}."
+        )
     result.notes.append("The monitor records no collectives, so those were not checked.")
     return result
 
 
 def _mismatches(table: Table, ignore: Sequence[str], result: RankInspection, is_first: bool) -> Iterator[Culprit]:
+    agreed: set[Metric] = set()  # on every rank that holds it
+    had_gaps = bool(result.gaps)
     for (metric, _), copies in table.layout.copies.items():
         rows = [
             at for at in copies if not table.layout.partial[at] or table.rows[at].cuts == table.rows[copies[0]].cuts
         ]
-        rows = [at for at in rows if not np.isnan(table.figures[at, NANS])]
         if len(rows) < 2 or any(fnmatchcase(metric.subject, pattern) for pattern in ignore):
             continue
-        result.checked += 1
-        votes = Counter(table.fingerprints[at] for at in rows)
-        if len(votes) == 1 and None not in table.fingerprints[rows[0]]:
+        measured = [at for at in rows if not np.isnan(table.figures[at, NANS])]
+        if len(measured) < len(rows) and not had_gaps:
+            rank = table.holder(next(at for at in rows if at not in measured))
+            result.add_gap(unmeasured_metric_gap(metric, table.step, rank))
+        if len(measured) < 2:
             continue
-        usual = min(rows, key=lambda at: (-votes[table.fingerprints[at]], table.nonfinite[at]))
-        # Ranks that each compute the same thing may differ in the last bit.
-        allowed = max(UNITS.get(table.rows[usual].dtype, 0.0) / 4, 2 * SKETCH_FLOOR)
-        if (odd := next((at for at in rows if _error(table, at, usual) > allowed), None)) is not None:
-            yield _explain(table, odd, usual, is_first)
+        result.count(_KINDS.get(metric.quantity, "optimizer state"))
+        if (found := _odd_one(table, measured)) is not None:
+            yield _explain(table, *found, is_first, metric._replace(quantity="grad") in agreed)
+        elif len(measured) == len(rows):
+            agreed.add(metric)
+
+
+def _odd_one(table: Table, rows: list[int]) -> tuple[int, int] | None:
+    """A replica that differs from the most common one, and that one."""
+    votes = Counter(table.fingerprints[at] for at in rows)
+    if len(votes) == 1 and None not in table.fingerprints[rows[0]]:
+        return None
+    usual = min(rows, key=lambda at: (-votes[table.fingerprints[at]], table.nonfinite[at]))
+    allowed = replica_allowance(table.rows[usual].dtype)
+    return next(((at, usual) for at in rows if _error(table, at, usual) > allowed), None)
 
 
 def _error(table: Table, at: int, usual: int) -> float:
@@ -59,7 +80,7 @@ def _error(table: Table, at: int, usual: int) -> float:
     return float(distance / (norms[1] or norms[0] or 1))
 
 
-def _explain(table: Table, odd: int, usual: int, is_first: bool) -> Culprit:
+def _explain(table: Table, odd: int, usual: int, is_first: bool, gradient_agrees: bool) -> Culprit:
     mine, theirs = table.rows[odd], table.rows[usual]
     parts = zip(table.fingerprints[odd], table.fingerprints[usual], mine.ranks, theirs.ranks, strict=False)
     rank, other = next(((a, b) for one, two, a, b in parts if one != two), (mine.ranks[0], theirs.ranks[0]))
@@ -73,5 +94,5 @@ def _explain(table: Table, odd: int, usual: int, is_first: bool) -> Culprit:
     elif metric.quantity == "param" and is_first:
         cause, detail = "weight", f"{differs} from the first step on. If it is sharded by hand, --ignore it."
     else:
-        cause, detail = "update", f"{differs} after the update, though no recorded gradient did."
+        cause, detail = "update", after_update(differs, gradient_agrees)
     return culprit_of(metric, table.step, rank, cause, detail, error)

@@ -26,7 +26,7 @@ _REMEDIES = {
     "damaged": "copy or record the dump again",
     "not_saved": f"record with `{_RECORD}`",
     "not_read": f"record with `{_RECORD}`",
-    "not_measured": "record again with their module in `tensors`",
+    "not_measured": "record again with a larger --max-tensor-bytes, if their size is the reason",
     "too_large": 'raise --max-memory, or max_tensor_bytes for task="check"',
     "fused": "record the model without torch.compile",
     "random": "record with dropout off, or compare two runs",
