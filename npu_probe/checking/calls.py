@@ -104,6 +104,8 @@ def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors
     if reference is None:
         if call.op.endswith("rms_norm.default") and arguments.get("eps") is None:  # its default follows the dtype
             arguments["eps"] = torch.finfo(torch.promote_types(call.inputs["input"].dtype, torch.float32)).eps
+        if operators.family(call.op).startswith("fused_adam"):
+            arguments |= {name: call.inputs[name] for name in operators.SCALER_ARGUMENTS if name in call.inputs}
         _require_indices_inside(call.op, arguments)
         is_grouped = in_float64 and operators.family(call.op) == "grouped_mm"
         result = _grouped_mm(arguments) if is_grouped else op(**arguments)

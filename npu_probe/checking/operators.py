@@ -35,6 +35,7 @@ _FAMILIES = """
     layer_norm group_norm batch_norm rms_norm conv1d conv2d conv3d conv_transpose2d scaled_dot_product_attention
     einsum outer cross_entropy_loss nll_loss_nd max_pool2d pad type_as _and_ _or_ _xor_ histc fused_adam fused_adamw
     native_multi_head_attention transformer_encoder_layer_fwd diag_embed
+    amp_foreach_non_finite_check_and_unscale amp_update_scale
 """
 _ALLOWED = frozenset(_FAMILIES.split())
 _TAGS = {torch.Tag.pointwise, getattr(torch.Tag, "reduction", torch.Tag.pointwise)}
@@ -55,8 +56,11 @@ _EXACT_FAMILIES = """
 """
 _EXACT = frozenset(_EXACT_FAMILIES.split())
 
-# Their meaning depends on the dtype, so float64 would compute something else.
-OWN_DTYPE = frozenset({"nan_to_num", "nextafter", "histc"})
+# They are replayed in the recorded dtype: in float64 they would compute something else, or refuse to run.
+OWN_DTYPE = frozenset(
+    {"nan_to_num", "nextafter", "histc", "amp_foreach_non_finite_check_and_unscale", "amp_update_scale"}
+)
+SCALER_ARGUMENTS = ("grad_scale", "found_inf")  # fused optimizers take them only in float32
 # Where elements tie, any of their positions is right. The number is the default of `dim`.
 POSITIONS = {"topk": -1, "sort": -1, "kthvalue": -1} | dict.fromkeys(
     ("max", "min", "argmax", "argmin", "median", "cummax", "cummin"), None

@@ -37,7 +37,34 @@ def test_a_healthy_training_step_passes(name, dtype, task, tmp_path, replay):
     assert report["coverage"]["checked"] > 150
 
 
-def judged(op, result, arguments=None, **inputs):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_with_a_loss_scaler_passes(fused, record, replay):
+    model, scaler = torch.nn.Linear(8, 8), torch.amp.GradScaler("cpu", init_scale=2.0**17)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+
+    def train():  # the first steps overflow
+        for _ in range(4):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(4, 8)).float().mean() * 16
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    report = replay(record(model, train, task="tensor"))
+    assert (report["culprits"], report["gaps"]) == ([], [])
+
+
+@pytest.mark.parametrize(("left", "right"), [((16, 8), (2, 8, 8)), ((8, 16), (16, 8)), ((2, 8, 8), (8, 16))])
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="it needs a newer torch")
+def test_grouped_products_have_a_reference(left, right):
+    inputs = {"self": torch.randn(left), "mat2": torch.randn(right), "offs": torch.tensor([4, 16], dtype=torch.int32)}
+    result = torch.ops.aten._grouped_mm(*inputs.values())
+    assert judged("_grouped_mm.default", result, **inputs)[0] == "passed"
+    assert judged("_grouped_mm.default", sweep.shifted(result, -1), **inputs) == ("failed", "elements")
+
+
+def judged(op, result, arguments=None, /, **inputs):
     strides = {path: each.stride() for path, each in inputs.items()}
     outputs = result if isinstance(result, dict) else {"output": result}
     outcome = judge(OperatorCall(f"aten.{op}", inputs, arguments or {}, strides, outputs, "cpu"), {})[0]

@@ -12,6 +12,7 @@ from npu_probe.analysis.monitored.rows import rows
 from npu_probe.analysis.plan import Plan
 from npu_probe.analysis.result import Comparison, Coverage, Culprit
 from npu_probe.analysis.tables.files import Tables as Files
+from npu_probe.collector import collector_paused
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import Floats, recorded_quantities
@@ -30,9 +31,10 @@ def compare_monitored(
         if judge.result.culprits and not files:
             judge.result.notes.append(f"Steps from {step} on were not compared: they inherit the error.")
             break
-        for row in judge.compare(step, their_step, detailed=bool(files)):
-            for file in files:
-                file.write(row)
+        with collector_paused():
+            for row in judge.compare(step, their_step, detailed=bool(files)):
+                for file in files:
+                    file.write(row)
         if progress is not None:
             progress(done, len(choice.whole_steps.pairs))
     return judge.result
