@@ -7,6 +7,7 @@ import torch
 from npu_probe.monitoring.adapters.base import Piece
 from npu_probe.recording.readable import make_readable
 from npu_probe.storage.format import HISTOGRAM_BINS, HISTOGRAM_LIMIT, Shard
+from npu_probe.summary.layout import is_freed
 
 _CHUNK = 2**22  # elements; bounds the memory of a histogram's indices
 
@@ -18,9 +19,11 @@ def shard_of(piece: Piece) -> Shard | None:
 def _local(tensor: Any) -> torch.Tensor | None:
     """In at least float32. Arithmetic on a DTensor could communicate."""
     local = make_readable(tensor).tensor if isinstance(tensor, torch.Tensor) else None
-    if local is not None and local.is_complex():
+    if local is None or is_freed(local):
+        return None
+    if local.is_complex():
         local = torch.view_as_real(local)
-    return local if local is None or local.dtype is torch.float64 else local.float()
+    return local if local.dtype is torch.float64 else local.float()
 
 
 def sign_agreement(piece: Piece) -> torch.Tensor | None:

@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 import torch
 
-from npu_probe.recording.readable import is_ordinary, make_readable, shape_of
+from npu_probe.recording.readable import FREED, is_ordinary, make_readable, shape_of
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Line, Shard, StepEnd, StepStart, ValueLine
+from npu_probe.summary.layout import is_freed
 from npu_probe.summary.measure import PendingSummary, Placement, summarize
 from npu_probe.summary.model import Summary, sketch_vector
 from npu_probe.summary.transfer import fetch, snapshot
@@ -74,6 +75,9 @@ def measure(name: str, module: str, quantity: str, tensor: torch.Tensor, shard: 
             return reading
         tensor, line.shape = readable.tensor, tuple(readable.tensor.shape)
     line.shard = shard
+    if is_freed(tensor):
+        line.status, line.reason = fmt.SKIPPED, FREED
+        return reading
     is_cut = shard is not None and shard.kind in ("box", "flat") and tensor.numel()
     summary = summarize(tensor, _placement(shard) if shard is not None and is_cut else None)
     if isinstance(summary, Summary):

@@ -21,7 +21,6 @@ from npu_probe.recording.memory import Known, byte_range, geometry_of
 from npu_probe.recording.meter import Meter
 from npu_probe.recording.readable import has_storage
 from npu_probe.recording.selection import Choice
-from npu_probe.storage import format as fmt
 
 _GRACE_SECONDS = 1.0  # the longest that the end of a step waits for results on the CPU, all together
 
@@ -166,15 +165,11 @@ class Arrivals:
         flight.over.set()
 
     def _measure(self, deferred: Known, tensor: torch.Tensor, choice: Choice) -> None:
-        geometry = geometry_of(tensor)
-        known = self._meter.describe(tensor, geometry, deferred.role)
+        known = self._meter.describe(tensor, geometry_of(tensor), deferred.role)
         line = known.line
         line.previous, line.producer, line.shard = deferred.id, deferred.line.producer, deferred.line.shard
         line.base = deferred.line.base
-        if tensor.numel() and byte_range(geometry)[1] > tensor.untyped_storage().nbytes():
-            self._meter.unmeasured(known, fmt.SKIPPED, "their storage had been freed")
-        else:
-            self._meter.measure(known, tensor, choice)
+        self._meter.measure(known, tensor, choice)
 
     def _after_work(self, work: Any) -> None:
         for flight in list(self.flights):

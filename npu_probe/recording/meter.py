@@ -8,12 +8,14 @@ import torch
 
 from npu_probe.config import Config
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.memory import Geometry, Known
+from npu_probe.recording.memory import Geometry, Known, byte_range
+from npu_probe.recording.readable import FREED
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.writer import Unfinished
 from npu_probe.summary import native
+from npu_probe.summary.layout import has_host_memory
 from npu_probe.summary.measure import PendingSummary, Placement, summarize
 from npu_probe.summary.model import Summary
 from npu_probe.summary.transfer import Snapshot, snapshot
@@ -21,12 +23,6 @@ from npu_probe.summary.transfer import Snapshot, snapshot
 _REAL_DTYPE_NAMES = {
     d: str(d)[len("torch.") :] for d in vars(torch).values() if isinstance(d, torch.dtype) and not d.is_complex
 }
-
-
-def host_address(tensor: torch.Tensor) -> int:
-    """Where the native kernel can read a strided tensor, or 0. A subclass may only pretend to have memory."""
-    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-    return tensor.data_ptr() if plain and tensor.is_cpu else 0
 
 
 def _placement(shard: fmt.Shard | None) -> Placement | None:
@@ -78,6 +74,8 @@ class Meter:
         try:
             summary = self._summarize(tensor, line)
             copy = self._snapshot(tensor, size) if choice.save and not known.saved else None
+        except BufferError:
+            return self.unmeasured(known, fmt.SKIPPED, FREED)
         except Exception as error:
             cause = str(error).partition("\n")[0]
             return self.unmeasured(known, fmt.SKIPPED, f"reading a {type(tensor).__name__} failed ({cause})")
@@ -91,16 +89,17 @@ class Meter:
             self._writer.put(Unfinished(line, summary, copy))
         return known
 
-    def fingerprint(self, tensor: torch.Tensor, geometry: Geometry, same_start: bool = False) -> str | None:
-        """Of any part of a CPU tensor's storage. None where the answer would mean waiting for a device."""
-        address = host_address(tensor)
-        if not address or self._structure_only:
+    def fingerprint(self, tensor: torch.Tensor, geometry: Geometry) -> str | None:
+        """Of any part of a CPU tensor's storage. None if that part is freed, or the answer would mean waiting."""
+        if self._structure_only or not has_host_memory(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        try:
+            found = native.fingerprint_memory(storage, *geometry)
+        except BufferError:
             return None
         offset, shape, stride, dtype = geometry
-        if not same_start:
-            address += offset * dtype.itemsize - int(tensor.storage_offset()) * tensor.itemsize
-        found = native.fingerprint_memory(address, dtype, shape, stride)
-        if found is None and dtype is tensor.dtype:
+        if found is None and dtype is tensor.dtype and byte_range(geometry)[1] <= storage.nbytes():
             with internals.unobserved():
                 summary = summarize(tensor.detach().as_strided(shape, stride, offset))
             return summary.fingerprint if isinstance(summary, Summary) else None
@@ -108,15 +107,15 @@ class Meter:
 
     def _summarize(self, tensor: torch.Tensor, line: ValueLine) -> Summary | PendingSummary:
         placement = None if line.shard is None else _placement(line.shard)
-        if placement is None and (address := host_address(tensor)):
-            summary = native.summarize_memory(address, tensor.dtype, tensor.shape, tensor.stride())
+        if placement is None and has_host_memory(tensor):
+            summary = native.summarize_memory(tensor)
             if summary is not None:
                 return summary
         with internals.unobserved():
             return summarize(tensor, placement)
 
     def _snapshot(self, tensor: torch.Tensor, size: int) -> Snapshot:
-        if native.AVAILABLE and host_address(tensor):  # the copy runs no operator
+        if native.AVAILABLE and has_host_memory(tensor):  # the copy runs no operator
             return self._writer.take_snapshot(size, lambda: snapshot(tensor))
         with internals.unobserved():
             return self._writer.take_snapshot(size, lambda: snapshot(tensor))

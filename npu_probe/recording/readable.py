@@ -8,7 +8,9 @@ from npu_probe.recording import distributed_internals as distributed
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.sharding import shard_of
 from npu_probe.storage.format import Shard
+from npu_probe.summary.layout import is_freed
 
+FREED = "their storage had been freed"  # the reason of a skipped value
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_DENSIFIED_ELEMENTS = 2**24
 _ordinary_keys: dict[int, bool] = {}
@@ -71,6 +73,8 @@ def make_readable(tensor: torch.Tensor) -> Readable:
             return Readable(None, f"a {tensor.layout} tensor is too large to be measured as a dense one")
         return _stand_in(tensor.to_dense(), f"{tensor.layout} tensors are measured as dense ones, and not saved")
     if tensor.is_conj() or tensor.is_neg():
+        if is_freed(tensor):
+            return Readable(None, FREED)
         return Readable(tensor.resolve_conj().resolve_neg(), temporary=True)
     return Readable(tensor)
 

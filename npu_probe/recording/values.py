@@ -11,11 +11,12 @@ import torch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arrivals import Arrivals, Flight
 from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range, relation
-from npu_probe.recording.meter import Meter, host_address
-from npu_probe.recording.readable import Readable, is_ordinary, make_readable, shape_of
+from npu_probe.recording.meter import Meter
+from npu_probe.recording.readable import FREED, Readable, is_ordinary, make_readable, shape_of
 from npu_probe.recording.selection import Choice
 from npu_probe.storage import format as fmt
 from npu_probe.storage.geometry import extent, is_dense
+from npu_probe.summary.layout import has_host_memory
 
 _WHOLLY_SAMPLED = 4096
 _SAMPLES = 64
@@ -39,7 +40,7 @@ class Place:
         self.unwaited = unwaited
 
     def holds(self, geometry: Geometry) -> bool:
-        """FSDP shrinks storages under live tensors, and reading those would crash the process."""
+        """Whether the storage reaches that far. FSDP shrinks storages under live tensors."""
         return byte_range(geometry)[1] <= self.size or 0 in geometry[1]
 
 
@@ -119,8 +120,7 @@ class Values:
         if (
             known.fingerprint is not None
             and usable
-            and place.holds(place.geometry)
-            and self._meter.fingerprint(place.tensor, place.geometry, True) == known.fingerprint
+            and self._meter.fingerprint(place.tensor, place.geometry) == known.fingerprint
         ):
             return known
         return self._read_again(place, known, status, choice, producer)
@@ -249,7 +249,7 @@ class Values:
 
     def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
         if not place.holds(place.geometry):
-            return self._meter.unmeasured(known, fmt.SKIPPED, "their storage had been freed")
+            return self._meter.unmeasured(known, fmt.SKIPPED, FREED)
         place.memory.values[place.geometry] = known
         if place.memory.role == "parameter" and not self._sees_writes:
             known.sample = self._sample(place)
@@ -279,8 +279,7 @@ class Values:
 
     def _sample(self, place: Place) -> str | None:
         """Shows at L0 a write through `.data` that changes a parameter throughout, without reading all of it."""
-        sample = _sampled(place.geometry)
-        return self._meter.fingerprint(place.tensor, sample, True) if place.holds(sample) else None
+        return self._meter.fingerprint(place.tensor, _sampled(place.geometry))
 
     def _read_again(self, place: Place, known: Known, status: str, choice: Choice, producer: int | None) -> Known:
         """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""
@@ -316,7 +315,7 @@ class Values:
                 place.memory.unwritten = None  # filled by NumPy or a hand-written kernel, and used as a whole
                 return fmt.MEASURED
             return fmt.UNVERIFIED
-        unseen_write_possible = unwritten.untouched and not host_address(place.tensor)
+        unseen_write_possible = unwritten.untouched and not has_host_memory(place.tensor)
         return fmt.UNVERIFIED if unwritten.indexed or unseen_write_possible else fmt.UNINITIALISED
 
     def _describe_any(self, tensor: torch.Tensor, role: str) -> Known:

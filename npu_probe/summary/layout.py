@@ -10,7 +10,19 @@ _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 def has_host_memory(tensor: torch.Tensor) -> bool:
     """Whether `data_ptr` points at the elements. A subclass may wrap them instead."""
-    return tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter) and tensor.is_cpu
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether its storage has shrunk below its elements. Torch's operators do not check, and crash the process."""
+    end = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.itemsize
+    return bool(tensor.numel() and end > tensor.untyped_storage().nbytes())
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    """The C kernel's bounds check, for tensors that torch's operators will read."""
+    if is_freed(tensor):
+        raise BufferError("the tensor reaches past the end of its storage")
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,8 +37,10 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
     """Summarises a strided tensor: at once on the CPU; elsewhere it only enqueues, and never waits.
 
     Conjugation and negation must be resolved, and dispatch modes, autograd and autocast off. With a placement,
-    the sketch uses the indices of the larger tensor, so that the sketches of its shards add up.
+    the sketch uses the indices of the larger tensor, so that the sketches of its shards add up. Raises BufferError if
+    the tensor's storage has been freed.
     """
+    layout.require_memory(tensor)
     box = None
     if placement is not None:
         tensor, box = _locate(tensor, placement)
@@ -77,7 +79,7 @@ def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, o
 
 def _summarize_on_host(tensor: torch.Tensor, box: operators.Box | None) -> Summary:
     if box is None and layout.has_host_memory(tensor):
-        summary = native.summarize_memory(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        summary = native.summarize_memory(tensor)
         if summary is not None:
             return summary
     reduction = operators.reduce(_real(tensor), box)

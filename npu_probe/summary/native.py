@@ -1,7 +1,7 @@
 """The C kernel, for tensors in host memory. Runs no torch operators.
 
-Strides are in elements. The caller keeps the memory alive, and vouches that shape and stride lie within it.
-Every function returns None where the kernel cannot help.
+Every function returns None where the kernel cannot help, and raises BufferError for elements that lie outside
+their storage, as they do once FSDP or an offloader has resized it to 0.
 """
 
 import os
@@ -31,25 +31,33 @@ _KINDS = {
 }
 
 
-def summarize_memory(
-    address: int, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
-) -> Summary | None:
+def summarize_memory(tensor: torch.Tensor) -> Summary | None:
     """The whole summary, in one read."""
     if not AVAILABLE:
         return None
+    storage, dtype, offset, stride = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.stride()
+    shape: tuple[int, ...] = tensor.shape
     kind = _KINDS.get(dtype)
-    if kind is not None:
-        return _kernel.summarize(address, kind, shape, stride, Summary)
-    if dtype.is_complex:
-        return summarize_memory(address, dtype.to_real(), (*shape, 2), (*(2 * step for step in stride), 1))
-    return None
+    if kind is None and dtype.is_complex:
+        kind = _KINDS.get(dtype.to_real())
+        offset, shape, stride = 2 * offset, (*shape, 2), (*(2 * step for step in stride), 1)
+    if kind is None:
+        return None
+    return _kernel.summarize(storage.data_ptr(), storage.nbytes(), int(offset), kind, shape, stride, Summary)
 
 
-def fingerprint_memory(address: int, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> str | None:
-    """The summary's fingerprint alone, for any dtype."""
-    return _kernel.fingerprint(address, dtype.itemsize, shape, stride) if AVAILABLE else None
+def fingerprint_memory(
+    storage: torch.UntypedStorage, offset: int, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype
+) -> str | None:
+    """The summary's fingerprint alone, of any part of a storage and for any dtype. Offset and stride count elements."""
+    if not AVAILABLE:
+        return None
+    return _kernel.fingerprint(storage.data_ptr(), storage.nbytes(), offset, dtype.itemsize, shape, stride)
 
 
-def copy_memory(address: int, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]) -> bytearray | None:
+def copy_memory(tensor: torch.Tensor) -> bytearray | None:
     """The elements' bytes in row-major order, for any dtype."""
-    return _kernel.copy(address, dtype.itemsize, shape, stride) if AVAILABLE else None
+    if not AVAILABLE:
+        return None
+    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+    return _kernel.copy(storage.data_ptr(), storage.nbytes(), offset, tensor.itemsize, tensor.shape, tensor.stride())

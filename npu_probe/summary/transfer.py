@@ -74,11 +74,12 @@ class Snapshot:
 def snapshot(tensor: torch.Tensor) -> Snapshot:
     """Copies a strided tensor of any dtype without waiting for its device. Later writes to it do not show."""
     if layout.has_host_memory(tensor):
-        data = native.copy_memory(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        data = native.copy_memory(tensor)
         if data is not None:
             return Snapshot(data)
     if not tensor.numel():
         return Snapshot(bytearray())
+    layout.require_memory(tensor)
     device = tensor.device
     if tensor.is_cpu or streams.current_stream(device) is None or streams.is_capturing(device) or not streams.can_pin():
         return Snapshot(layout.copy_bytes(tensor), streams.mark(device))

@@ -214,3 +214,17 @@ def test_spent_budget_does_not_stop_training(tmp_path):
         run = adam_run(tmp_path, functools.partial(train, steps=30), max_bytes="100k")
     assert not run.complete
     assert 0 < len(run.steps) < 30
+
+
+def test_a_parameter_whose_storage_was_freed_is_skipped(tmp_path):
+    model, flat = nn.Linear(4, 4), torch.randn(1 << 20)
+    model.offloaded = nn.Parameter(flat[4096:])
+    flat.untyped_storage().resize_(0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with npu_probe.monitor(model, optimizer, tmp_path, quantities="grad,param"):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    dump = npu_probe.load(tmp_path)
+    values = {name: record.outputs[0] for name, record in metrics(dump, 0).items()}
+    assert dump.complete and values["weight:param"].norm
+    assert "freed" in values["offloaded:param"].reason

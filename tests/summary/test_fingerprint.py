@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from npu_probe.recording.memory import geometry_of
 from npu_probe.summary import native
 from tests.summary.support import PATHS, needs_kernel, normal, random_bits, seeded, summary_of
 
@@ -15,7 +16,7 @@ BASES = {
 
 
 def fingerprint(x):
-    return native.fingerprint_memory(x.data_ptr(), x.dtype, x.shape, x.stride()) or summary_of(x).fingerprint
+    return native.fingerprint_memory(x.untyped_storage(), *geometry_of(x)) or summary_of(x).fingerprint
 
 
 def assert_distinct(tensors):

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
+from npu_probe.recording.memory import geometry_of
 from npu_probe.summary import native
+from npu_probe.summary.measure import summarize
 from npu_probe.summary.transfer import snapshot
 from tests.summary.support import (
     FLOATS,
@@ -57,7 +59,7 @@ def test_all_paths_agree_on_any_layout(dtype):
         x = random_view(dtype, rng)
         expected = summary_of(x.contiguous())
         assert summary_of(x) == expected
-        assert native.fingerprint_memory(x.data_ptr(), dtype, x.shape, x.stride()) == expected.fingerprint
+        assert native.fingerprint_memory(x.untyped_storage(), *geometry_of(x)) == expected.fingerprint
         with small_chunks():
             for path in ("portable", "operators"):
                 assert_agree(summary_of(x, path), expected, x.numel())
@@ -95,14 +97,32 @@ def test_a_snapshot_owns_the_bytes_in_row_major_order(dtype, path):
 @needs_kernel
 def test_the_kernel_refuses_what_it_cannot_read():
     x = torch.zeros(4)
-    assert native.summarize_memory(x.data_ptr(), torch.float8_e5m2, (4,), (1,)) is None
-    assert native.summarize_memory(x.data_ptr(), x.dtype, (1,) * 65, (1,) * 65) is None
-    with pytest.raises(ValueError, match="no memory"):
-        native.summarize_memory(0, x.dtype, (4,), (1,))
-    with pytest.raises(ValueError, match="negative"):
-        native.fingerprint_memory(x.data_ptr(), x.dtype, (-4,), (1,))
-    with pytest.raises(TypeError, match="one length"):
-        native.fingerprint_memory(x.data_ptr(), x.dtype, (2, 2), (1,))
+    storage = x.untyped_storage()
+    assert native.summarize_memory(x.to(torch.float8_e5m2)) is None
+    assert native.fingerprint_memory(storage, 0, (1,) * 65, (1,) * 65, x.dtype) is None
+    assert native.fingerprint_memory(storage, 2**62, (0, 2**62), (2**62, 2**62), x.dtype) is not None
+    for geometry, error in [
+        ((0, (-4,), (1,)), ValueError),
+        ((3, (4,), (-1,)), ValueError),
+        ((0, (2, 2), (1,)), TypeError),
+        ((1, (4,), (1,)), BufferError),
+        ((4, (), ()), BufferError),
+        ((0, (5,), (2**62,)), BufferError),  # it wraps round to 0
+        ((0, (2**32, 2**32), (0, 0)), OverflowError),
+    ]:
+        with pytest.raises(error):
+            native.fingerprint_memory(storage, *geometry, x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.float8_e5m2])
+@pytest.mark.parametrize("path", ["native", "operators"])
+def test_no_path_reads_a_freed_storage(path, dtype, monkeypatch):
+    monkeypatch.setattr(native, "AVAILABLE", native.AVAILABLE and path == "native")
+    view = torch.zeros(1 << 16).to(dtype)[4096:]
+    view.untyped_storage().resize_(0)
+    for read in (summarize, snapshot):
+        with pytest.raises(BufferError):
+            read(view)
 
 
 def test_the_environment_switches_the_kernel_off():

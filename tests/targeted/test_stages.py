@@ -232,3 +232,12 @@ def test_a_shared_buffer_leaves_two_suspects(tmp_path):
 def test_a_kernel_that_changes_its_input_is_named(tmp_path):
     (culprit,) = npu_probe.compare(launched(tmp_path / "bad", clobber=True), launched(tmp_path / "good")).culprits
     assert (culprit.module, culprit.cause) == ("(k)", "undeclared_write")
+
+
+def test_an_argument_whose_storage_was_freed_is_skipped(tmp_path):
+    x, out, workspace = torch.ones(4), torch.zeros(4), torch.ones(1 << 20)[4096:]
+    workspace.untyped_storage().resize_(0)
+    stages = [{"name": "copy", "op": "Copy", "inputs": [0], "outputs": [1]}]
+    with npu_probe.capture(None, tmp_path) as probe, probe.kernel("k", stages, (x, out, workspace)):
+        out.copy_(x)
+    assert "freed" in only(npu_probe.load(tmp_path), "Kernel").inputs[1].reason

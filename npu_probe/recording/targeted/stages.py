@@ -150,7 +150,7 @@ class _Launch:
         before = {path: known.fingerprint for path, known, _, _ in call.inputs}
 
         def may_have_changed(path: str, tensor: torch.Tensor) -> bool:
-            return before[path] is None or before[path] != self._meter.fingerprint(tensor, geometry_of(tensor), True)
+            return before[path] is None or before[path] != self._meter.fingerprint(tensor, geometry_of(tensor))
 
         call.outputs += [_port(path, self._unverified(t)) for path, t in self._boundary if may_have_changed(path, t)]
         for each in description.tensors:

@@ -210,7 +210,7 @@ class Watches:
         return True
 
     def _state(self, tensor: torch.Tensor, watch: Watch) -> object:
-        if (fingerprint := self._recorder.meter.fingerprint(tensor, watch.region.geometry, True)) is not None:
+        if (fingerprint := self._recorder.meter.fingerprint(tensor, watch.region.geometry)) is not None:
             return fingerprint
         summary = summarize(tensor)
         summary = summary if isinstance(summary, Summary) else fetch([summary])[0]

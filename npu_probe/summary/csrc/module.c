@@ -12,34 +12,59 @@
 
 static const Passes *passes = &portable_passes;
 
-/* Reads (address, _, shape, stride). Returns 1, or 0 for too many dimensions, or -1 with an exception. */
+/* Reads (storage address, storage bytes, offset, _, shape, stride), with offset and strides in elements, and checks
+ * that every element lies within the storage. Returns 1, or 0 for too many dimensions, or -1 with an exception. */
 static int read_layout(PyObject *const *args, Py_ssize_t width, Layout *layout) {
     if (width < 1 || width > 16 || (width & (width - 1))) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "unknown element type");
         return -1;
     }
-    if (!PyTuple_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_Size(args[2]) != PyTuple_Size(args[3])) {
+    PyObject *shape = args[4], *stride = args[5];
+    if (!PyTuple_Check(shape) || !PyTuple_Check(stride) || PyTuple_Size(shape) != PyTuple_Size(stride)) {
         PyErr_SetString(PyExc_TypeError, "shape and stride must be tuples of one length");
         return -1;
     }
-    Py_ssize_t dims = PyTuple_Size(args[2]);
+    Py_ssize_t dims = PyTuple_Size(shape);
     if (dims > MAX_DIMS) return 0;
-    layout->data = PyLong_AsVoidPtr(args[0]);
-    layout->width = (size_t)width;
-    layout->dims = (int)dims;
-    layout->count = 1;
-    int negative = 0;
+    const char *storage = PyLong_AsVoidPtr(args[0]);
+    Py_ssize_t size = PyLong_AsSsize_t(args[1]), offset = PyLong_AsSsize_t(args[2]);
+    int negative = size < 0 || offset < 0, empty = 0;
     for (Py_ssize_t d = 0; d < dims; d++) {
-        layout->shape[d] = PyLong_AsSsize_t(PyTuple_GetItem(args[2], d));
-        layout->stride[d] = PyLong_AsSsize_t(PyTuple_GetItem(args[3], d)) * width;
-        layout->count *= (size_t)layout->shape[d];
-        negative |= layout->shape[d] < 0;
+        layout->shape[d] = PyLong_AsSsize_t(PyTuple_GetItem(shape, d));
+        layout->stride[d] = PyLong_AsSsize_t(PyTuple_GetItem(stride, d));
+        negative |= layout->shape[d] < 0 || layout->stride[d] < 0;
+        empty |= layout->shape[d] == 0;
     }
     if (PyErr_Occurred()) return -1;
-    if (negative || (layout->count && !layout->data)) {
-        PyErr_SetString(PyExc_ValueError, negative ? "negative size" : "the tensor has no memory");
+    if (negative) {
+        PyErr_SetString(PyExc_ValueError, "negative size, offset or stride");
         return -1;
     }
+    layout->width = (size_t)width;
+    layout->dims = (int)dims;
+    layout->data = storage;
+    layout->count = 0;
+    if (empty) return 1;
+    Py_ssize_t bytes = width, last = offset; /* of all elements together; the index of the last one */
+    int too_many = 0, outside = !storage;
+    for (Py_ssize_t d = 0; d < dims; d++) {
+        Py_ssize_t reach;
+        if (layout->shape[d] == 1) layout->stride[d] = 0; /* it may be anything */
+        too_many |= __builtin_mul_overflow(bytes, layout->shape[d], &bytes);
+        outside |= __builtin_mul_overflow(layout->shape[d] - 1, layout->stride[d], &reach);
+        outside |= __builtin_add_overflow(last, reach, &last);
+    }
+    if (outside || last >= size / width) {
+        PyErr_SetString(PyExc_BufferError, "the tensor reaches past the end of its storage");
+        return -1;
+    }
+    if (too_many) {
+        PyErr_SetString(PyExc_OverflowError, "the tensor has too many elements");
+        return -1;
+    }
+    for (Py_ssize_t d = 0; d < dims; d++) layout->stride[d] *= width;
+    layout->data += offset * width;
+    layout->count = (size_t)(bytes / width);
     return 1;
 }
 
@@ -93,8 +118,8 @@ static PyObject *build_summary(PyObject *type, const Result *r, Kind kind, size_
 }
 
 static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count, 5)) return NULL;
-    long kind = PyLong_AsLong(args[1]);
+    if (!expect(count, 7)) return NULL;
+    long kind = PyLong_AsLong(args[3]);
     Layout layout;
     int status = read_layout(args, kind >= 0 && kind < KIND_COUNT ? (Py_ssize_t)kind_width((Kind)kind) : 0, &layout);
     if (status <= 0) return status ? NULL : none();
@@ -102,13 +127,13 @@ static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *const *args
     PyThreadState *thread = release(&layout);
     status = summarize(passes, &layout, (Kind)kind, &result);
     reacquire(thread);
-    return status < 0 ? PyErr_NoMemory() : build_summary(args[4], &result, (Kind)kind, layout.count);
+    return status < 0 ? PyErr_NoMemory() : build_summary(args[6], &result, (Kind)kind, layout.count);
 }
 
 static PyObject *py_fingerprint(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count, 4)) return NULL;
+    if (!expect(count, 6)) return NULL;
     Layout layout;
-    int status = read_layout(args, PyLong_AsSsize_t(args[1]), &layout);
+    int status = read_layout(args, PyLong_AsSsize_t(args[3]), &layout);
     if (status <= 0) return status ? NULL : none();
     uint64_t result;
     PyThreadState *thread = release(&layout);
@@ -138,9 +163,9 @@ static void prefer_huge_pages(char *data, size_t bytes) {
 }
 
 static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count, 4)) return NULL;
+    if (!expect(count, 6)) return NULL;
     Layout layout;
-    int status = read_layout(args, PyLong_AsSsize_t(args[1]), &layout);
+    int status = read_layout(args, PyLong_AsSsize_t(args[3]), &layout);
     if (status <= 0) return status ? NULL : none();
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(layout.count * layout.width));
     if (!bytes) return NULL;
