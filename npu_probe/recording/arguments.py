@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -80,12 +81,29 @@ def is_plain(item: Any) -> bool:
     return isinstance(item, _SCALARS)
 
 
+def is_setting(item: Any) -> bool:
+    """Whether an attribute goes into its module's record. A device does not: it differs between healthy runs."""
+    kind: type = type(item)
+    return is_plain(item) or _is_named_constant(kind)
+
+
+@functools.lru_cache(1024)
+def _is_named_constant(kind: type) -> bool:
+    return kind is torch.dtype or issubclass(kind, enum.Enum) or _is_pybind_enum(kind)
+
+
+def _is_pybind_enum(kind: type) -> bool:
+    """`ReduceOp` is no enum, but wraps one as its `op`."""
+    is_bound = any(each.__name__ == "pybind11_object" for each in kind.__mro__)
+    return is_bound and ("__members__" in vars(kind) or kind.__name__ == "ReduceOp")
+
+
 def to_json(item: Any) -> Any:
     """An object that we cannot look into becomes its class name in angle brackets. Its own code never runs."""
     if item is None or type(item) is bool or (type(item) is int and -(2**63) <= item < 2**64):
         return item
     if isinstance(item, enum.Enum):
-        return f"{type(item).__name__}.{item.name}"
+        return f"{type(item).__name__}.{item.name or item.value}"  # a combination of flags may have no name
     if isinstance(item, int):
         return int(item) if -(2**63) <= item < 2**64 else hex(item)
     if isinstance(item, float):
@@ -101,6 +119,9 @@ def to_json(item: Any) -> Any:
         return [encode_float(float(item.real)), encode_float(float(item.imag))]
     if isinstance(item, np.bool_ | np.integer | np.float16 | np.float32):
         return to_json(item.item())
+    if _is_pybind_enum(type(item)):
+        member = getattr(item, "op", item)
+        return f"{type(member).__name__.replace('RedOpType', 'ReduceOp')}.{member.name}"
     return f"<{type(item).__name__}>"
 
 

@@ -12,7 +12,9 @@ from npu_probe.recording.sources import Source
 if TYPE_CHECKING:
     from torch import nn
 
+    from npu_probe.recording.memory import Known
     from npu_probe.recording.targeted.edges import Edges
+    from npu_probe.storage.format import CallLine
 
 _NODES_PER_GENERATION = 2**18
 _NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
@@ -35,6 +37,7 @@ class Frame:
         "root",
         "source",
         "step",
+        "writes",
     )
 
     def __init__(self, path: str, outer: Frame | None, call: int, root: int | None, step: int) -> None:
@@ -51,6 +54,17 @@ class Frame:
         self.recomputed = False
         self.mutes: bool = outer is not None and outer.mutes  # nothing inside it is recorded
         self.flags: tuple[str, ...] = ()  # for its operators, which cannot see autocast themselves
+        self.writes: dict[str, tuple[Known | None, Known]] | None = (
+            None  # of compiled graphs: before and after, by path
+        )
+
+    def add_writes(self, call: CallLine[Known]) -> None:
+        """Complete its forward record with what compiled graphs have changed in place."""
+        writes, self.writes = self.writes, None
+        for path, (before, after) in writes.items() if writes else ():
+            if not any(path == other or known is after for other, known, _, _ in call.outputs):
+                call.outputs.append((path, after, after.role, True))
+            call.inputs = [(p, known, role, w or p == path or known is before) for p, known, role, w in call.inputs]
 
     def nearest_recorded(self) -> Frame | None:
         frame: Frame | None = self

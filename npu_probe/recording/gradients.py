@@ -8,7 +8,7 @@ inputs and parameters.
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,7 @@ class BackwardCall:
         self.handles: list[RemovableHandle] = []
         self.output_paths: list[str] = []
         self.parts: dict[str, int] = {}  # how many nodes feed each input, in the order of the inputs
+        self.parameter_paths: Container[str] = ()
         self.id = -1
         self.step = 0
         self.depth = 0
@@ -57,6 +58,9 @@ class BackwardCall:
         self.sums: dict[str, torch.Tensor] = {}
         self.received: dict[str, Known] = {}
         self.returned: dict[str, Known] = {}
+
+    def choice_for(self, path: str) -> Choice:
+        return self.choice.for_parameters() if path in self.parameter_paths else self.choice
 
 
 class Gradients:
@@ -132,6 +136,7 @@ class Gradients:
         own_parameters = internals.own_tensors(module)[0] if (module := edges.module()) is not None else {}
         # FSDP and lazy modules put their parameters in place only during the call.
         leaves = {id(tensor): name for name, tensor in own_parameters.items()} | edges.leaves
+        call.parameter_paths = tuple(own_parameters)
         counts: Counter[str] = Counter()
         seen, unvisited = set(starts), list(dict.fromkeys(starts))
         while unvisited and (leaves or edges.inner):
@@ -196,7 +201,7 @@ class Gradients:
             grad = grads[index]
             call.waiting[path] -= 1
             if grad is not None and call.parts[path] == 1:
-                call.returned[path] = self._recorder.values.read(grad, "gradient", call.choice, call.id)
+                call.returned[path] = self._recorder.values.read(grad, "gradient", call.choice_for(path), call.id)
             elif grad is not None:
                 # A copy: a reference would stop autograd from reusing the tensor.
                 with internals.unobserved() if grad.requires_grad or not is_ordinary(grad) else internals.no_dispatch():
@@ -210,7 +215,7 @@ class Gradients:
         sums, received, returned = call.sums, call.received, call.returned
         call.sums, call.received, call.returned = {}, {}, {}
         for path, total in sums.items():
-            returned[path] = recorder.values.read(total, "gradient", call.choice, call.id)
+            returned[path] = recorder.values.read(total, "gradient", call.choice_for(path), call.id)
         line: Call = CallLine(call.id, "module", "backward", frame.path, call.op, call=frame.call, root=frame.root)
         line.parent, line.forward, line.thread = recorder.backward_id(frame.outer), frame.id, recorder.thread().number
         line.inputs = [(path, received[path], "gradient", False) for path in call.output_paths if path in received]
@@ -218,7 +223,7 @@ class Gradients:
         if accumulated and (module := call.module()) is not None:
             for tensor, role, name in recorder.names.constants(module):
                 if role == "parameter" and tensor.is_leaf and tensor.grad is not None:
-                    known = recorder.values.read(tensor.grad, "gradient", call.choice, call.id)
+                    known = recorder.values.read(tensor.grad, "gradient", call.choice.for_parameters(), call.id)
                     line.outputs.append((f"{name}.grad", known, "gradient", True))
         recorder.emit(line, frame.source, call.step)
 

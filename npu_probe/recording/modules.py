@@ -13,7 +13,7 @@ from torch import nn
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import Tensors, is_plain, split, split_result, to_json
+from npu_probe.recording.arguments import Tensors, is_setting, split, split_result, to_json
 from npu_probe.recording.context import Frame, Origin, ThreadState
 from npu_probe.recording.gradients import GradientEdges, Gradients
 from npu_probe.recording.module_calls import replace_module_call
@@ -175,7 +175,7 @@ class ModuleSource:
         for name in named.attribute_names:
             attribute = attributes.get(name)
             as_it_is = type(attribute) is bool or (type(attribute) is int and abs(attribute) < 2**63)
-            if as_it_is or is_plain(attribute):
+            if as_it_is or is_setting(attribute):
                 key = f"self.{name}" if name in call.arguments else name
                 call.arguments[key] = attribute if as_it_is else to_json(attribute)
         return call, edges
@@ -196,6 +196,7 @@ class ModuleSource:
                 known = recorder.values.read(tensor, "activation", choice, producer=call.id)
                 call.outputs.append((path, known, known.role, False))
             self._add_writes(call, choice, given, outputs)
+            frame.add_writes(call)
             recorder.emit(call, frame.source, frame.step)
 
     def _add_writes(self, call: Call, choice: Choice, given: Given, outputs: Tensors) -> None:

@@ -38,6 +38,7 @@ class NonFiniteGuard:
 
     def _detail(self, call: CallLine[Known]) -> str | None:
         made = [k for _, k, _, _ in call.outputs if (s := k.line.summary) is not None and (s.nan_count or s.inf_count)]
+        made = [known for known in made if known.line.status != fmt.UNINITIALISED]  # no call made leftovers
         if not made:
             return None
         if any(known.line.status in (fmt.UNINITIALISED, fmt.UNVERIFIED) for _, known, _, _ in call.inputs):

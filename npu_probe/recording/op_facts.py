@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.indexed_writes import READERS
 
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
@@ -19,10 +20,6 @@ _SHAPE_READERS = {
 _OVERWRITERS = {
     *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
-}
-_INDEXED_WRITERS = {
-    *("index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "index_reduce_", "put_"),
-    *("scatter_", "scatter_add_", "scatter_reduce_", "scatter_update_", "npu_scatter_nd_update_"),
 }
 # Results that are scratch space, or that a kernel fills only in part.
 _UNDEFINED_RESULTS = {
@@ -64,7 +61,9 @@ class OpFacts:
         self.glanced: frozenset[str] = frozenset()  # referred to, but not read as a whole
         self.undefined_results: tuple[int, ...] = ()
         self.flags: tuple[str, ...] = ()
-        self.ignored = self.is_view = self.allocates = self.resizes = self.writes_part = self.tracks_versions = False
+        self.ignored = self.is_view = self.allocates = self.resizes = self.tracks_versions = False
+        self.writes_part: str | None = None  # for an indexed write, its name without the namespace
+        self.is_custom = True  # not ATen's, so its schema may leave out a write
         self.collective: str | None = None  # its name without the namespace
         self.is_functional = self.is_transfer = self.waits = False
         self.kept_results: int | None = None  # the results after these are arguments, handed back
@@ -74,10 +73,10 @@ class OpFacts:
 
     def _read_distributed(self, namespace: str, name: str) -> None:
         if (namespace, name) == ("fsdp", "all_gather_copy_in"):  # it fills this rank's slice of an empty buffer
-            self.glanced, self.kept_results = frozenset({"all_gather_output"}), 1
+            self.overwritten, self.kept_results = frozenset({"all_gather_output"}), 1
         if namespace not in _COLLECTIVE_NAMESPACES:
             return
-        self.waits = name == "wait_tensor"
+        self.is_custom, self.waits = False, name == "wait_tensor"
         self.ignored = self.waits or name == "_wrap_tensor_autograd"
         if not {"process_group", "group_name"} & {*self.argument_names}:
             return
@@ -94,12 +93,13 @@ class OpFacts:
         self.argument_names = tuple(argument.name for argument in schema.arguments)
         first = frozenset(self.argument_names[:1])
         self.ignored = namespace in _IGNORED_NAMESPACES or name in _IGNORED_NAMES
+        self.is_custom = namespace != "aten"
         if namespace not in ("aten", "npu"):
             name = ""  # a user's operator may be called anything
         self.allocates = name in _ALLOCATORS
         self.resizes = name in _RESIZERS
         self.is_view = op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags
-        self.writes_part = name in _INDEXED_WRITERS
+        self.writes_part = name if name in READERS else None
         self.undefined_results = _UNDEFINED_RESULTS.get(name, ())
         if not self.is_view:
             self.written = frozenset(internals.written_arguments(op))

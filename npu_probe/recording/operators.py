@@ -9,13 +9,14 @@ import torch
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording import distributed_internals as distributed
+from npu_probe.recording import indexed_writes
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, split
 from npu_probe.recording.checks import Checks, Inputs
 from npu_probe.recording.collectives import Collectives, Launch
 from npu_probe.recording.context import Origin, ThreadState
 from npu_probe.recording.kernels import Kernels
-from npu_probe.recording.memory import Known
+from npu_probe.recording.memory import Known, geometry_of
 from npu_probe.recording.op_facts import OTHER_FORMULA_NODES, OpFacts, facts_of
 from npu_probe.recording.readable import has_storage
 from npu_probe.recording.recorder import Call, Recorder
@@ -23,6 +24,7 @@ from npu_probe.recording.selection import Choice
 from npu_probe.recording.sources import Source
 from npu_probe.recording.targeted.edges import Edges
 from npu_probe.recording.targeted.watches import Watches, Watching
+from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 
 _DETACH = "aten.detach.default"
@@ -39,6 +41,7 @@ class OpenCall(msgspec.Struct, gc=False):
     to_check: Inputs | None
     watching: Watching | None = None
     stages: Sequence[Edges] = ()
+    read_only: Sequence[tuple[int, torch.Tensor, str]] = ()  # of a custom operator: position, input and fingerprint
 
 
 class OperatorMode(internals.TorchDispatchMode):
@@ -103,7 +106,7 @@ class OperatorMode(internals.TorchDispatchMode):
                     work = distributed.work_in(result) if catcher is None else catcher.work
                     self._after_collective(facts, opened, opened.launch, result, work)
                 elif recorder.sees_operators:
-                    self._after(facts, opened, result)
+                    self._after(facts, opened, result, args, kwargs)
                 for stage in opened.stages:
                     written = [tensor for _, tensor in opened.written]
                     made = [tensor for tensor in _tensors_in(result) if not any(tensor is each for each in written)]
@@ -135,7 +138,8 @@ class OperatorMode(internals.TorchDispatchMode):
             launch = self._collectives.begin(facts, args, kwargs)
             call.collective, overwritten = launch.collective, launch.overwritten
             arguments = tuple(launch.arguments.items())
-        only_reads = wanted and not (facts.written or arrivals.flights or launch)
+        only_reads = wanted and not (facts.written or facts.is_custom or arrivals.flights or launch)
+        read_only: list[tuple[int, torch.Tensor, str]] = []
         for name, argument in arguments:
             if only_reads:  # the common signatures need no flattening
                 kind = type(argument)
@@ -160,12 +164,16 @@ class OperatorMode(internals.TorchDispatchMode):
             if wanted:
                 for path, tensor in tensors:
                     known = self._read_input(name in overwritten, name in facts.glanced, tensor, role, choice)
+                    is_guarded = facts.is_custom and not (writes or name in overwritten or name in facts.glanced)
+                    if is_guarded and (fingerprint := values.fingerprint_now(tensor, known)):
+                        read_only.append((len(call.inputs), tensor, fingerprint))
                     call.inputs.append((path, known, known.role, writes))
         if written and call.phase != "backward" and _is_tracked_view(written[0][1]):
             thread.view_write = Origin(thread.frame, call.id, source, call.root)
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
         to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
         opened = OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
+        opened.read_only = read_only
         if thread.stages:
             is_reshaped = facts.is_view and facts.name != _DETACH
             opened.stages, unread = thread.stages, overwritten | (frozenset() if is_reshaped else facts.glanced)
@@ -197,6 +205,8 @@ class OperatorMode(internals.TorchDispatchMode):
                     frame, _, _, call.root = recorder.origin_of(thread, node)
             elif frame is None and thread.in_optimizer:
                 call.phase = "optimizer"
+            elif frame is None and thread.backward_depth:  # a callback at the end of the pass, such as FSDP's
+                call.phase = "backward"
             if frame is not None and (parent := frame if frame.id is not None else frame.nearest_recorded()):
                 call.parent = parent.id
         else:
@@ -216,7 +226,9 @@ class OperatorMode(internals.TorchDispatchMode):
             )
         return call, source, frame is not None and frame.mutes
 
-    def _after(self, facts: OpFacts, opened: OpenCall, result: Any) -> None:
+    def _after(
+        self, facts: OpFacts, opened: OpenCall, result: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         values, call, choice = self._recorder.values, opened.call, opened.choice
         allocates = facts.allocates or (facts.resizes and result.untyped_storage().nbytes() > opened.storage_size)
         if call is None:
@@ -245,9 +257,46 @@ class OperatorMode(internals.TorchDispatchMode):
         for path, tensor in opened.written:
             known = write(tensor, role, choice, call.id)
             call.outputs.append((path, known, known.role, True))
+        if opened.read_only:
+            results += self._add_undeclared_writes(call, opened, role)
         if self._checks is not None and opened.to_check is not None:
             self._checks.after(call, opened.to_check, results + opened.written, opened.source)
+        if facts.writes_part and opened.written and self._recorder.config.task != "structure":
+            arguments = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+            self._add_written_part(call, facts.writes_part, opened.written[0][1], arguments, choice)
         self._recorder.emit(call, opened.source, opened.step)
+
+    def _add_undeclared_writes(self, call: Call, opened: OpenCall, role: str) -> Tensors:
+        """Inputs whose bytes have changed become results. Returns them."""
+        values, meter = self._recorder.values, self._recorder.meter
+        declared = [tensor.untyped_storage() for _, tensor in opened.written if has_storage(tensor)]
+        changed: Tensors = []
+        for position, tensor, before in opened.read_only:
+            is_alias = any(tensor.untyped_storage() is storage for storage in declared)
+            if not is_alias and meter.fingerprint(tensor, geometry_of(tensor)) not in (before, None):
+                path, known, known_role, _ = call.inputs[position]
+                call.inputs[position] = (path, known, known_role, True)
+                known = values.produce(tensor, role, opened.choice, call.id)
+                call.outputs.append((path, known, known.role, True))
+                changed.append((path, tensor))
+        call.flags += (fmt.UNDECLARED,) * bool(changed)
+        return changed
+
+    def _add_written_part(
+        self, call: Call, op: str, target: torch.Tensor, arguments: dict[str, Any], choice: Choice
+    ) -> None:
+        """Measure what an indexed write has written or, failing that, all of a small destination."""
+        values, (_, whole, role, _) = self._recorder.values, call.outputs[-1]
+        if whole.line.status != fmt.DEFERRED:
+            return
+        with internals.unobserved():
+            part = indexed_writes.read_back(op, target, arguments)
+        if part is not None:
+            holds_leftovers = indexed_writes.accumulates(op, arguments) and values.is_partly_unwritten(target)
+            known = values.read_apart(part, role, choice, call.id, fmt.UNVERIFIED if holds_leftovers else fmt.MEASURED)
+            call.outputs.append((fmt.WRITTEN_PART, known, role, False))
+        elif target.nbytes <= indexed_writes.SMALL_BYTES:
+            values.read(target, role, choice)  # the reader merges it into the deferred result
 
     def _after_collective(self, facts: OpFacts, opened: OpenCall, launch: Launch, result: Any, work: Any) -> None:
         """The record goes out now, and its results follow when they have arrived."""

@@ -12,7 +12,11 @@ from npu_probe.storage.format import CallLine
 class Choice(NamedTuple):
     record: bool
     save: bool
-    any_size: bool  # named by `tensors`, so `max_tensor_bytes` does not apply
+    any_size: bool  # `max_tensor_bytes` does not apply, as for a call that `tensors` names
+
+    def for_parameters(self) -> "Choice":
+        """The gradient of a parameter is measured at any size, as the parameter is."""
+        return Choice(self.record, self.save, True)
 
 
 class Selection:

@@ -10,9 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import is_plain, to_json
+from npu_probe.recording.arguments import Tensors, is_setting, split, to_json
 from npu_probe.recording.recorder import Call, Recorder
-from npu_probe.storage.format import CallLine
+from npu_probe.storage.format import GRAD_SCALE, CallLine
+
+_MAY_BE_TENSORS = ("lr", "betas", "momentum", "weight_decay", "eps")  # a group may also hold state, which is no setting
 
 
 class Updates:
@@ -64,13 +66,23 @@ class Updates:
         choice = recorder.selection.choose("", call.op)
         if not choice.record:
             return
+        settings: Tensors = []
         for number, group in enumerate(optimizer.param_groups):
             suffix = f" of group {number}" if number else ""
-            call.arguments |= {f"{k}{suffix}": to_json(v) for k, v in group.items() if k != "params" and is_plain(v)}
+            for key, setting in group.items():
+                if key != "params" and is_setting(setting):
+                    call.arguments[f"{key}{suffix}"] = to_json(setting)
+                elif key in _MAY_BE_TENSORS:
+                    split(setting, f"{key}{suffix}", settings, call.arguments)
+        if isinstance(scale := vars(optimizer).get("grad_scale"), torch.Tensor):  # GradScaler's, for a fused step
+            settings.append((GRAD_SCALE, scale))
         for name, parameter in self._parameters(optimizer):
             call.inputs.append((name, recorder.values.read(parameter, "parameter", choice), "parameter", True))
             if (grad := parameter.grad) is not None:
-                call.inputs.append((f"{name}.grad", recorder.values.read(grad, "gradient", choice), "gradient", False))
+                known = recorder.values.read(grad, "gradient", choice.for_parameters())
+                call.inputs.append((f"{name}.grad", known, "gradient", False))
+        for path, tensor in settings:
+            call.inputs.append((path, recorder.values.read(tensor, "activation", choice), "activation", False))
         self._open[optimizer] = call, recorder.step
 
     def _after(self, optimizer: Optimizer) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arrivals import Arrivals, Flight
-from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range, relation
+from npu_probe.recording.memory import Geometry, Known, Memories, Memory, Unwritten, byte_range, geometry_of, relation
 from npu_probe.recording.meter import Meter
 from npu_probe.recording.readable import FREED, Readable, is_ordinary, make_readable, shape_of
 from npu_probe.recording.selection import Choice
@@ -73,11 +73,29 @@ class Values:
         """
         return self._read(tensor, self._place(tensor), role, choice, producer, doubt)
 
-    def read_apart(self, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
+    def read_apart(
+        self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None, status: str = fmt.MEASURED
+    ) -> Known:
         """A value of its own, whatever is known of its memory."""
+        if is_ordinary(tensor):
+            return self._untracked(tensor, Readable(tensor), role, choice, producer, status)
         with internals.unobserved():
             readable = make_readable(tensor)
-        return self._untracked(tensor, readable, role, choice, None)
+        return self._untracked(tensor, readable, role, choice, producer, status)
+
+    def fingerprint_now(self, tensor: torch.Tensor, known: Known) -> str | None:
+        """Of a CPU tensor that was just read as `known`. A parameter or buffer may have been taken on trust."""
+        if known.line.status in (fmt.SKIPPED, fmt.DEFERRED) or not is_ordinary(tensor):
+            return None
+        if known.fingerprint is not None and known.role not in ("parameter", "buffer"):
+            return known.fingerprint
+        return self._meter.fingerprint(tensor, geometry_of(tensor))
+
+    def is_partly_unwritten(self, tensor: torch.Tensor) -> bool:
+        """Whether it may hold leftovers from `empty`."""
+        place = self._place(tensor)
+        unwritten = place.memory.unwritten if isinstance(place, Place) else None
+        return unwritten is not None and not unwritten.covers(geometry_of(tensor))
 
     def read_constant(self, tensor: torch.Tensor, role: str, choice: Choice, name: str) -> Known:
         """Name a parameter or buffer, and read it."""
@@ -98,9 +116,12 @@ class Values:
             return self._untracked(tensor, place, role, choice, producer)
         memory = place.memory
         known = memory.values.get(place.geometry)
+        is_new = known is None
         if known is not None and place.shard is not None and place.shard != known.line.shard:
             # As a shard it is a value of its own, whose sketch uses the indices of the whole tensor.
-            known, producer = None, producer if memory.writer is None else None
+            # The storage's last writer may have written another shard, as in FSDP's flat buffer of gradients.
+            origin = known.line.producer if known.line.producer is not None else memory.writer
+            known, producer = None, producer if origin is None else origin
         if (self.arrivals.flights or place.unwaited) and (
             flight := self.arrivals.carrying(place.tensor, place.unwaited)
         ):
@@ -109,12 +130,17 @@ class Values:
         if usable and known and memory.role is not None and not doubt and self._is_trusted(place, known):
             return known
         status = fmt.MEASURED if memory.unwritten is None else self._unwritten_status(place, memory.unwritten)
-        if status == fmt.UNINITIALISED:
-            return self._unread(place, role, status, memory.writer)
+        if known is not None and not known.measured:
+            # An unseen kernel may have written the very bytes that were there, so even unwritten memory is measured.
+            if status == fmt.UNINITIALISED:
+                known = None
+            elif known.line.status == fmt.SKIPPED:  # nothing to hold it against, so no unseen write
+                producer = producer if known.line.producer is None else known.line.producer
+                known = None
         if known is None:
             fresh = self._new(place, role, memory.writer if producer is None else producer)
             fresh.line.status = status
-            if producer is not None:
+            if memory.writer is None or (producer is not None and is_new):
                 memory.writer = producer
             return self._measure(place, fresh, choice)
         if (
@@ -133,6 +159,9 @@ class Values:
         known = place.memory.values.get(place.geometry)
         # Only through the parameter itself: FSDP takes views of its memory while that is newly allocated and unfilled.
         if _is_parameter(tensor) and (known is None or known.base is None):
+            unwritten = place.memory.unwritten
+            if unwritten is not None and self._unwritten_status(place, unwritten) == fmt.UNINITIALISED:
+                return known or self._unread(place, role, fmt.UNINITIALISED, place.memory.writer)
             return self._read(tensor, place, role, choice, None, False)  # once a step; its views borrow the summary
         return known or self._unread(place, role, fmt.DEFERRED, place.memory.writer)
 
@@ -204,7 +233,8 @@ class Values:
         line = base.line
         base_geometry = (line.offset, line.shape, line.stride, place.geometry[3])
         holds = relation(place.geometry, base_geometry) if place.memory.values.get(base_geometry) is base else "outside"
-        if holds == "outside":  # or of another dtype
+        # Outside, or of another dtype. Nor may a view borrow the summary of leftovers, without their status.
+        if holds == "outside" or (base.measured and line.status == fmt.UNINITIALISED):
             return self._unread(place, role, fmt.DEFERRED, producer)
         known = self._meter.describe(place.tensor, place.geometry, base.role)
         known.base, known.saved, known.version = base, base.saved, base.version
@@ -269,7 +299,7 @@ class Values:
         return known
 
     def _is_trusted(self, place: Place, known: Known) -> bool:
-        if not (known.measured or known.borrows):
+        if not (known.measured or known.borrows) or known.line.status == fmt.UNINITIALISED:
             return False
         if self._sees_writes:
             return known.base is not None or known.version == internals.version(place.tensor)
@@ -323,14 +353,20 @@ class Values:
         return self._meter.describe(tensor, (0, shape_of(tensor), stride, tensor.dtype), role)
 
     def _untracked(
-        self, tensor: torch.Tensor, readable: Readable, role: str, choice: Choice, producer: int | None
+        self,
+        tensor: torch.Tensor,
+        readable: Readable,
+        role: str,
+        choice: Choice,
+        producer: int | None,
+        status: str = fmt.MEASURED,
     ) -> Known:
         """A tensor whose memory does not simply hold its values is measured anew each time."""
         known = self._describe_any(tensor, role)
         known.line.producer, known.line.shard = producer, readable.shard
         if readable.tensor is None:
             return self._meter.unmeasured(known, fmt.SKIPPED, readable.reason)
-        known.line.reason = readable.reason
+        known.line.status, known.line.reason = status, readable.reason
         if readable.reason is not None and choice.save:
             self._meter.note(f"Some values were not saved: {readable.reason}.")
             choice = choice._replace(save=False)

@@ -30,6 +30,9 @@ HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to 
 WATCH, STAGE, KERNEL = "watch", "stage", "kernel"  # flags
 BOUNDARY = "boundary."  # with its position, the path of a kernel's argument that no stage uses
 AFTER_LAUNCH = "after."  # with its name, the path of a kernel's input that was read again
+WRITTEN_PART = "written"  # the path of the output that holds just the elements that an indexed write has written
+UNDECLARED = "undeclared"  # the flag of an operator that changed an input which its schema does not say it writes
+GRAD_SCALE = "grad_scale"  # the path of the optimizer's input by which its gradients are still too large
 # What a watch found.
 DECLARED_WRITE, UNDECLARED_WRITE = "declared write", "undeclared write"
 BETWEEN_OPERATORS, NO_CHANGE = "change between operators", "no change"

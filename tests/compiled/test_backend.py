@@ -206,3 +206,69 @@ def test_it_needs_no_import_and_is_whole_at_exit(tmp_path):
     assert dump.complete and dump.steps == [0, 1, 2]
     assert calls(dump, 2) == [("", "Sequential", 0, 0), ("0", "Linear", 0, 0), ("1", "Tanh", 0, 0)]
     assert only(dump, module="", step=2).outputs[0].fingerprint == only(dump, "Tanh", step=2).outputs[0].fingerprint
+
+
+class Rolling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state = nn.Buffer(torch.zeros(4, 8))
+
+    def forward(self, x):
+        self.state[1:3] = x
+        return self.state.sum(0) + x
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rolling, self.norm, self.idle = Rolling(), nn.BatchNorm1d(8), Rolling()
+
+    def forward(self, x, cache, mask):
+        cache["keys"][0].add_(x[0])
+        self.idle.state.add_(3)
+        return self.norm(self.rolling(x)) * (mask & mask)
+
+
+def writes_of(dump):
+    calls = [call for call in dump.records() if call.kind == "module" or call.op == "compiled.region"]
+    return {(call.module, value.path): value.norm for call in calls for value in call.outputs if value.written}
+
+
+@pytest.mark.parametrize(
+    ("inner", "mode", "inside_capture"),
+    [
+        ("eager", torch.enable_grad, False),
+        ("aot_eager", torch.inference_mode, False),
+        ("aot_eager", torch.no_grad, True),
+        ("inductor", torch.no_grad, False),
+    ],
+)
+def test_what_a_graph_changes_in_place_is_measured_after_it(tmp_path, record, inner, mode, inside_capture):
+    def run(model):
+        with mode():
+            model(batch(2), {"keys": [torch.ones(8)]}, torch.ones(8, dtype=torch.bool))
+
+    eager, model = Stateful(), Stateful()
+    expected = writes_of(record(eager, lambda: run(eager), level="L0"))
+    expected |= {
+        ("", "cache.keys.0"): (1 + batch(2)[0]).norm().item(),
+        ("", "idle.state"): eager.idle.state.norm().item(),
+    }
+    if inside_capture:
+        compiled = torch.compile(model, backend="npu_probe", options={"inner": inner, "dump_path": tmp_path / "dump"})
+        with npu_probe.capture(compiled, tmp_path / "dump"):
+            run(compiled)
+    else:
+        run(probed(model, tmp_path / "dump", inner=inner))
+    dump = flushed(tmp_path / "dump")
+    assert ("rolling", "state") in expected and writes_of(dump) == pytest.approx(expected, rel=1e-5)
+    assert [value.path for value in only(dump, "Rolling").inputs if value.written] == ["state"]
+
+
+def test_a_function_with_no_module_has_a_record_of_its_writes(tmp_path):
+    def store(cache, x):
+        cache[:2] = x
+        return x + 1
+
+    probed(store, tmp_path, inner="aot_eager")(torch.zeros(4, 8), batch(2))
+    assert writes_of(flushed(tmp_path)) == {("", "cache"): pytest.approx(batch(2).norm().item())}

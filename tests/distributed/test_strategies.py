@@ -101,3 +101,12 @@ def test_placements(dumps, level):
     for index in (0, 1):
         parts = (sketch_vector(values[index].content.summary) for values in (first, second))
         assert np.allclose(sum(parts), whole, atol=1e-4)
+
+
+def test_the_dataflow_goes_through_the_buffers_of_fsdp(dumps):
+    records = list(npu_probe.load(dumps / "fsdp-mix-statistics").records(rank=0, step=0))
+    readers = [r for r in records if r.kind == "module" or r.collective or r.op.startswith("fsdp.")]
+    assert {value.status for r in readers for value in r.inputs + r.outputs} <= {"measured", "view", "destination"}
+    assert {r.phase for r in records if r.collective and "reduce_scatter" in r.op} == {"backward"}
+    gradients = [value for r in readers for value in r.outputs if value.path.endswith(".grad")]
+    assert gradients and all(value.content.producer.outputs[0].shape == value.shape for value in gradients)

@@ -1,5 +1,7 @@
 """What a module's records hold, and how modules are named."""
 
+import enum
+
 import pytest
 import torch
 from torch import nn
@@ -147,3 +149,55 @@ def test_jit_trace_does_not_stop_the_recording(record):
     dump = record(model, lambda: (torch.jit.trace(model, x, check_trace=False), model(x)))
     assert dump.complete
     assert len(find(dump, kind="module")) == 1
+
+
+def test_enums_and_dtypes_are_recorded_by_name(record):
+    model, reduce_op = nn.Identity(), torch.distributed.ReduceOp
+    model.mode, model.cast = enum.Enum("Mode", "FAST EXACT").EXACT, torch.bfloat16
+    model.reduction, model.wrapped, model.device = reduce_op.AVG, reduce_op(reduce_op.MAX), torch.device("cpu")
+    assert only(record(model, lambda: model(torch.ones(1)), level="L0")).arguments == {
+        "training": True,
+        "mode": "Mode.EXACT",
+        "cast": "torch.bfloat16",
+        "reduction": "ReduceOp.AVG",
+        "wrapped": "ReduceOp.MAX",
+    }
+
+
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_gradients_of_parameters_are_measured_at_any_size(level, record):
+    model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def run():
+        model(torch.arange(8)).square().sum().backward()
+        optimizer.step()
+
+    dump = record(model, run, level=level, max_tensor_bytes=10_000)
+    values = [value for call in find(dump, kind="module") for value in (*call.inputs, *call.outputs)]
+    large = [value for value in values if value.role == "gradient" and value.shape == (1000, 16)]
+    assert [value.path for value in large] == ["weight", "0.weight.grad", "0.weight.grad"]
+    assert [value.norm for value in large] == pytest.approx([model[0].weight.grad.norm().item()] * 3)
+    assert not any(value.unseen_write for value in values)
+
+
+def test_an_update_has_its_loss_scale_and_tensor_settings_as_inputs(record):
+    model, outside = nn.Linear(4, 4), nn.Parameter(torch.ones(4))
+    groups = [{"params": model.parameters()}, {"params": [outside], "lr": torch.tensor(0.25)}]
+    optimizer, scaler = torch.optim.AdamW(groups, torch.tensor(0.5), fused=True), torch.amp.GradScaler("cpu", 1024)
+
+    def run():
+        scaler.scale(model(outside).sum()).backward()
+        scaler.step(optimizer)
+
+    update = only(record(model, run), "AdamW")
+    settings = {value.path: value.max for value in update.inputs if value.role == "activation"}
+    assert settings == {"lr": 0.5, "lr of group 1": 0.25, "grad_scale": 1024}
+    assert [value.path for value in update.outputs] == ["weight", "bias", "2"]
+
+
+def test_callbacks_at_the_end_of_a_backward_pass_belong_to_it(record):
+    model, total = nn.Linear(4, 4), torch.ones(1)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    model.bias.register_hook(lambda _: queue(total.cos_))
+    assert only(record(model, lambda: model(torch.ones(4)).sum().backward()), "cos_").phase == "backward"

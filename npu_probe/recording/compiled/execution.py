@@ -14,6 +14,7 @@ from npu_probe.recording.compiled.callers import find_callers
 from npu_probe.recording.compiled.ledger import FLAGS, Ledger, Opened
 from npu_probe.recording.compiled.outline import Outline, Scope
 from npu_probe.recording.compiled.plan import Entry, Plan
+from npu_probe.recording.compiled.writes import Writes
 from npu_probe.recording.context import Frame
 from npu_probe.recording.memory import Known
 from npu_probe.recording.recorder import Call
@@ -53,21 +54,25 @@ class Execution:
         return None if node is None else node.metadata.get(_LINK)
 
     def call(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        ready = False
+        writes = None
         with self.recorder.guarded("reading the inputs of a compiled graph"):
-            ready = self._begin(arguments)
+            if self._begin(arguments):
+                writes = Writes(self.recorder, self._outline, arguments, self._known)
         first_node = internals.next_node_number()
-        outer, _current.execution = _current.execution, self if ready else None
+        outer, _current.execution = _current.execution, None if writes is None else self
         results = None
         try:
             results = compiled(*arguments)
             return results
         finally:
             _current.execution = outer
-            if ready:
+            if writes is not None:
                 with self.recorder.guarded("reading the results of a compiled graph"):
                     self._link(results, first_node)
+                    unowned = writes.measure(self._calls, results)
                     self._finish()
+                    if unowned is not None:
+                        self.recorder.emit(unowned, None, self.recorder.step)
 
     def _begin(self, arguments: Sequence[Any]) -> bool:
         recorder, outline = self.recorder, self._outline

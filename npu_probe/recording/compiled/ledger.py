@@ -6,7 +6,7 @@ from torch import nn
 
 from npu_probe.errors import warn
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import is_plain, to_json
+from npu_probe.recording.arguments import is_setting, to_json
 from npu_probe.recording.compiled import torch_internals as compiler
 from npu_probe.recording.compiled.callers import Callers
 from npu_probe.recording.context import Frame
@@ -135,13 +135,14 @@ class Ledger:
                     recorder.values.name_constant(tensor, role, join(frame.path, name))
                     call.inputs.append((name, recorder.values.read(tensor, role, choice), role, False))
         call.arguments = {
-            name: to_json(item) for name, item in vars(module).items() if name[0] != "_" and is_plain(item)
+            name: to_json(item) for name, item in vars(module).items() if name[0] != "_" and is_setting(item)
         }
         return call
 
     def close_call(self, opened: Opened) -> None:
         call, opened.call = opened.call, None
         if call is not None:
+            opened.frame.add_writes(call)
             self.recorder.emit(call, opened.frame.source, opened.frame.step)
 
     def close_calls(self, keep: int = 0) -> None:
@@ -178,7 +179,7 @@ class Ledger:
         choice = recorder.selection.choose(frame.path, opened.op)
         for tensor, role, name in recorder.names.constants(module) if with_gradients and module is not None else ():
             if role == "parameter" and tensor.is_leaf and tensor.grad is not None:
-                known = recorder.values.read(tensor.grad, "gradient", choice, call.id)
+                known = recorder.values.read(tensor.grad, "gradient", choice.for_parameters(), call.id)
                 call.outputs.append((f"{name}.grad", known, "gradient", True))
         recorder.emit(call, frame.source, recorder.step)
 

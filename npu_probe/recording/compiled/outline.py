@@ -15,7 +15,9 @@ import torch
 from torch import fx, nn
 
 from npu_probe.recording.compiled import torch_internals as compiler
+from npu_probe.recording.op_facts import facts_of
 from npu_probe.recording.sources import is_users_file
+from npu_probe.recording.torch_internals import OpOverload
 
 Scope = tuple[int, ...]  # the module calls around a node, outermost first, as indices of `Outline.calls`
 Line = tuple[str, int]
@@ -23,6 +25,7 @@ Line = tuple[str, int]
 _STAMP = "npu_probe"
 _STACK_LINE = re.compile(r'File "(.+)", line (\d+)')
 _WRITERS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv}
+_NOT_WRITERS = {operator.and_, operator.or_, operator.not_, operator.is_}  # though their names end in an underscore
 
 
 class Spot(NamedTuple):
@@ -82,8 +85,12 @@ class Outline:
         self._keys: dict[tuple[Scope, str, str], int] = {}
         self._latest: dict[fx.Node, int] = {}  # the stamp of what a node's tensor holds by now
         self._sharers: dict[int, list[fx.Node]] = {}  # by storage
+        self._written: set[int] = set()  # storages
         self._walk(graph, ())
-        self.arguments = [stamp_of(node) for node in graph.graph.find_nodes(op="placeholder")]
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self.arguments = [stamp_of(node) for node in placeholders]
+        self.argument_paths = [compiler.argument_path(node) for node in placeholders]
+        self.writes_argument = [_storage_of(node) in self._written for node in placeholders]  # as far as the graph says
         self._find_modules(variables)
         self._latest.clear()
         self._sharers.clear()
@@ -126,6 +133,7 @@ class Outline:
 
     def _follow_aliases(self, node: fx.Node, stamp: int) -> None:
         """After a write in place, the nodes that share its memory no longer stand for what they once gave."""
+        self._written.update(key for each in _written_by(node) if (key := _storage_of(each)) is not None)
         if _writes(node):
             written = next((example_of(each) for each in node.all_input_nodes), None)
             sharers = self._sharers.get(compiler.storage_key(written), []) if isinstance(written, torch.Tensor) else []
@@ -150,7 +158,27 @@ class Outline:
 def _writes(node: fx.Node) -> bool:
     name = str(getattr(node.target, "__name__", node.target))
     in_place = node.op.startswith("call") and name.endswith("_") and not name.endswith("__")
+    in_place &= node.target not in _NOT_WRITERS
     return in_place or node.target in _WRITERS or node.kwargs.get("inplace") is True
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose tensors it changes in place."""
+    op = getattr(node.target, "default", node.target)  # of an overload packet
+    if isinstance(op, OpOverload):
+        facts = facts_of(op)
+        given = dict(zip(facts.argument_names, node.args, strict=False)) | node.kwargs
+        targets = [given.get(name) for name in facts.written]
+    else:
+        targets = [node.kwargs.get("out"), *(node.all_input_nodes[:1] if _writes(node) else ())]
+    found: list[fx.Node] = []
+    fx.map_arg(targets, found.append)
+    return found
+
+
+def _storage_of(node: fx.Node) -> int | None:
+    example = example_of(node)
+    return compiler.storage_key(example) if isinstance(example, torch.Tensor) else None
 
 
 def _local_modules(variables: Mapping[str, Any]) -> Iterator[tuple[nn.Module, tuple[str, str] | None]]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
@@ -26,6 +27,7 @@ _KEEPS_EFFECTS = ("autograd.Function", "tag_activation_checkpoint", "wrap_activa
 _GRAPH_BACKENDS = ("torchair", "npugraph_ex", "torch_npu.dynamo")
 _WRAPPED_BACKEND = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "func")
 _RESUMED_FORWARD = "torch_dynamo_resume_in_forward"
+_NOT_PATH = ("L", "G", "self", "_modules", "_buffers", "_parameters", "__dict__")
 _TORCH = os.path.dirname(torch.__file__)
 _ENTRY_FILE = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _PLAIN_WRAPPERS = (
@@ -185,3 +187,11 @@ def define_effect(name: str, function: Callable[..., None]) -> Any:
     operator.register_fake(lambda *_: None)
     operator.register_effect(EffectType.ORDERED)
     return getattr(torch.ops.npu_probe, name).default
+
+
+def argument_path(placeholder: fx.Node) -> str:
+    """Where Dynamo found a graph's argument: `L['cache'].keys[0]` becomes `cache.keys.0`."""
+    source = getattr(placeholder, "_dynamo_source", None) or getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", placeholder.name)
+    words = re.findall(r"\w+", name() if callable(name) else name)
+    return ".".join(word for word in words if word not in _NOT_PATH) or placeholder.name
