@@ -72,7 +72,8 @@ def expected_results(record: Record, step: list[Record], call: OperatorCall) -> 
 
 
 def read_call(record: Record, max_memory: int) -> OperatorCall:
-    outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED]
+    """The call with its saved tensors. The part that an indexed write wrote is the recorder's, and no result."""
+    outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED and not _is_written_part(each)]
     if not outputs:
         raise UncheckedError("no_result", "it returns no tensor")
     shape_only = operators.reads_only_shape(record.op)
@@ -91,6 +92,10 @@ def read_call(record: Record, max_memory: int) -> OperatorCall:
     results = {each.path: _saved(each) for each in outputs}
     devices = [each.device for each in (*record.inputs, *outputs) if each.device != "cpu"]
     return OperatorCall(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+
+
+def _is_written_part(value: Value) -> bool:
+    return value.path == fmt.WRITTEN_PART and not value.written
 
 
 def _elements(value: Value) -> int:

@@ -89,7 +89,9 @@ PRETRAINED = {
     "distilbert": lambda: pretrained_text(hf.AutoModelForMaskedLM, "distilbert/distilbert-base-uncased"),
     "t5-small": lambda: pretrained_text(hf.AutoModelForSeq2SeqLM, "google-t5/t5-small"),
     "whisper": whisper,
-    "dinov2": lambda: pretrained(hf.AutoModel, "facebook/dinov2-small", {"pixel_values": jobs.picture(112)}, jobs.forward),
+    "dinov2": lambda: pretrained(
+        hf.AutoModel, "facebook/dinov2-small", {"pixel_values": jobs.picture(112)}, jobs.forward
+    ),
     "resnet50": lambda: pretrained(
         _IMAGES, "microsoft/resnet-50", {"pixel_values": jobs.picture(64), "labels": torch.tensor([3, 700])}
     ),

@@ -35,7 +35,7 @@ PROGRAMS = {
     "steps": lambda x: [x.round().floor(), x.round() == 1, x > 0.1, x.round().long(), x.clamp(-1, 1)],
     "reductions": lambda x: [x.sum(0), x.mean(), x.var(1), x.norm(dim=1), x.logsumexp(0), x.cumsum(1), x.amax(0)],
     "choices": lambda x: [x.argmax(1), x.topk(4).values, x.sort().values, x.max(0).values],
-    "matmul": lambda x: [x @ x.flip(0), F.linear(x, x.flip(1), x[0]), x.view(4, -1, 16) @ x.view(4, 16, -1)],
+    "matmul": lambda x: [x @ x.flip(0), F.linear(x, x.flip(1), x[0]), x.view(4, -1, len(x)) @ x.view(4, len(x), -1)],
     "softmax": lambda x: [x.softmax(-1), (4 * x).log_softmax(-1), F.cross_entropy(x, rows(x))],
     "masks": lambda x: [causal(x, fill).softmax(-1) for fill in (-1e4, torch.finfo(x.dtype).min, -math.inf)],
     "norms": lambda x: [

@@ -226,6 +226,13 @@ def test_a_wrong_kernel_is_named_and_its_repro_sees_the_fix(task, cause, record,
     assert script() == 0
 
 
+@tasks
+def test_an_indexed_write_that_is_read_afterwards_passes(task, record, replay):
+    x, rows = torch.randn(2, 4), torch.tensor([3, 1])
+    report = replay(record(None, lambda: torch.zeros(5, 4).index_add_(0, rows, x).sum(), task=task))
+    assert (report["verdict"], report["coverage"]["checked"]) == ("rounding", 3)
+
+
 def test_an_empty_result_is_judged_too(record, replay):
     x = torch.ones(4, dtype=torch.bfloat16)
     with spoilt(torch.ops.aten.silu.default, lambda y: y[:0]):
