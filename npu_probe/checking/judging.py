@@ -12,7 +12,7 @@ from npu_probe.checking.calls import OperatorCall, Tensors, dtype_name, is_inexa
 from npu_probe.checking.forms import wrong_form
 from npu_probe.checking.outcome import Outcome, UncheckedError, first_line
 from npu_probe.checking.references import reference_of
-from npu_probe.checking.tolerance import GROSS, Deviation, perturbed, unit_of, working_unit
+from npu_probe.checking.tolerance import GROSS, Deviation, WrongElements, perturbed, unit_of, working_unit
 from npu_probe.storage.geometry import extent, is_dense, is_row_major
 
 _MOST_TRIALS = 8
@@ -141,10 +141,8 @@ class _Trial:
         strided = [name for name, each in call.inputs.items() if _is_strided(each, call.strides[name])]
         layouts = ", ".join(f"{name} {list(call.inputs[name].shape)} by {list(call.strides[name])}" for name in strided)
         if strided and self._ignores_strides(path, strided):
-            cause, detail = (
-                "noncontiguous",
-                f"it ignores strides: the result is that of reading {layouts} as contiguous",
-            )
+            cause = "noncontiguous"
+            detail = f"it ignores strides: the result is that of reading {layouts} as contiguous"
         elif deviation.nonfinite and not is_inexact(call.outputs[path]):
             cause, detail = "elements", f"{deviation.nonfinite:,} indices in {path} are out of range or repeated"
         elif deviation.nonfinite:
@@ -157,9 +155,7 @@ class _Trial:
             )
         elif (factor := self._factor(actual, expected, deviation)) is not None:
             cause, detail = "scale", f"{path} is {factor:.6g} times the reference"
-        elif wrong is not None and (
-            not deviation.is_off_overall or (wrong.share > 0.95 and wrong.number * 4 <= actual.numel())
-        ):
+        elif wrong is not None and (not deviation.is_off_overall or _make_up_the_error(wrong, actual)):
             index = _index(wrong.worst, actual)
             cause = "elements"
             detail = f"{wrong.number:,} of {actual.numel():,} elements of {path} are wrong, as at {index}"
@@ -203,6 +199,11 @@ class _Trial:
         factor = float((actual.double() * expected).sum() / expected.square().sum())
         rest = Deviation(actual, expected * factor, self._unit).error if math.isfinite(factor) else math.inf
         return factor if rest <= min(deviation.allowed, deviation.error / 10) else None
+
+
+def _make_up_the_error(wrong: WrongElements, actual: torch.Tensor) -> bool:
+    """Whether they are a small part of the result, and the rest is nearly right."""
+    return wrong.share > 0.95 and wrong.number * 4 <= actual.numel()
 
 
 def _is_strided(tensor: torch.Tensor, stride: tuple[int, ...]) -> bool:

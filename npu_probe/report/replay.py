@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from npu_probe.analysis.single.replay import Replay, WrongOperator
+from npu_probe.analysis.single.replay import ReplayResult, WrongOperator
 from npu_probe.report.verdict import format_error
 
 _MOST_OTHERS = 4
 
 
-def format_replay(result: Replay) -> str:
+def format_replay(result: ReplayResult) -> str:
     lines = [f"  {label:<10}{text}" for label, text in _rows(result)]
     return "\n".join([f"{result.verdict.upper()}: {_headline(result)}", *lines])
 
 
-def _headline(result: Replay) -> str:
+def _headline(result: ReplayResult) -> str:
     if result.culprits:
         first = result.culprits[0]
         when = f"{first.phase}, step {first.step}, rank {first.rank}"
@@ -24,7 +24,7 @@ def _headline(result: Replay) -> str:
     return "every checked call is as exact as its dtype allows" + (f"; {rest:,} not checked" if rest else "")
 
 
-def _rows(result: Replay) -> Iterator[tuple[str, str]]:
+def _rows(result: ReplayResult) -> Iterator[tuple[str, str]]:
     if result.culprits and isinstance(result.culprits[0], WrongOperator):
         yield from _describe(result.culprits[0])
     others = result.culprits[1:]

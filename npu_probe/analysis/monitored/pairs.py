@@ -139,8 +139,8 @@ class Pairs:
             mine, theirs = (figures[:, UNCLIPPED] / figures[:, NORM] for figures in (self.mine, self.theirs))
             undone = np.linalg.norm(self.sketches[0] * (mine / theirs)[:, None] - self.sketches[1], axis=1)
         before = self.mine[:, UNCLIPPED], self.theirs[:, UNCLIPPED]
-        spoilt_by_clipping = self.nonfinite & np.isfinite(before[0]) & ~np.isinf(before[1])
-        return np.where(spoilt_by_clipping, 0, np.where(np.isfinite(undone) & ~self.nonfinite, undone, self.distances))
+        from_clipping = self.nonfinite & np.isfinite(before[0]) & ~np.isinf(before[1])
+        return np.where(from_clipping, 0, np.where(np.isfinite(undone) & ~self.nonfinite, undone, self.distances))
 
     @cached_property
     def symmetric_unclipped_distances(self) -> Floats:

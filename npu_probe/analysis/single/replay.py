@@ -68,7 +68,7 @@ class SensitiveCall:
 
 
 @dataclass(kw_only=True)
-class Replay(Result):
+class ReplayResult(Result):
     """The result of `replay`. Its verdict is "rounding", "diverged" or "inconclusive"."""
 
     coverage: CheckedCalls = field(default_factory=CheckedCalls)
@@ -83,7 +83,7 @@ class Replay(Result):
         return "rounding"
 
 
-def conclude_replay(run: Run, tally: Tally, command: Sequence[str]) -> Replay:
+def conclude_replay(run: Run, tally: Tally, command: Sequence[str]) -> ReplayResult:
     """`command` is the command line so far, which a gap extends to the next one."""
     gaps = gaps_of(run)
     if not tally.checked:
@@ -93,7 +93,7 @@ def conclude_replay(run: Run, tally: Tally, command: Sequence[str]) -> Replay:
         )
     gaps += [_gap(*reason, calls, command) for reason, calls in tally.unchecked.items()]
     sensitive = sorted(tally.sensitivities.values(), reverse=True)[:_MOST_SENSITIVE]
-    return Replay(
+    return ReplayResult(
         culprits=[_culprit(failure) for failure in tally.failures.values()],
         gaps=gaps,
         notes=[*_notes(run, tally), *run.warnings],
