@@ -13,6 +13,10 @@ from npu_probe.patching import patch
 _PATIENCE = 20  # seconds: a device may hang, and torchrun kills after 30
 _MOST_DELAYS = 100
 _DELAY = 0.01
+_HOLD_LOCKS = {
+    "npu_probe.storage.writer",
+    *(f"npu_probe.recording.{name}" for name in ("recorder", "stepping", "targeted.watches", "compiled.ledger")),
+}
 
 Finish = Callable[[str], None]  # takes the cause
 
@@ -60,11 +64,18 @@ class SigtermGuard:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not _is_handler(self):  # a later handler calls its predecessors, and decides by itself
             return
-        if self._delays < _MOST_DELAYS and _is_in_writer(frame):
+        may_hold_lock = _may_hold_lock(frame)
+        if self._delays < _MOST_DELAYS and may_hold_lock:
             self._delays += 1
             threading.Timer(_DELAY, os.kill, (os.getpid(), number)).start()
             return
         signal.signal(number, signal.SIG_DFL)  # a second signal kills at once
+        if may_hold_lock:  # as behind a full queue: the interrupted code has to go on, to release it
+            threading.Thread(target=self._finish_and_die, args=(number,), name="npu_probe signal").start()
+        else:
+            self._finish_and_die(number)
+
+    def _finish_and_die(self, number: int) -> None:
         try:
             _finish_in_time(self._finish, "SIGTERM")
         finally:
@@ -82,6 +93,6 @@ def _swap(expected: signal.Handlers | SigtermGuard, handler: signal.Handlers | S
     return True
 
 
-def _is_in_writer(frame: FrameType | None) -> bool:
-    """The interrupted code may then hold a lock that the writer's thread needs in order to finish."""
-    return any(each.f_globals.get("__name__") == "npu_probe.storage.writer" for each, _ in traceback.walk_stack(frame))
+def _may_hold_lock(frame: FrameType | None) -> bool:
+    """Whether the interrupted code may hold a lock that finishing the dump needs."""
+    return any(each.f_globals.get("__name__") in _HOLD_LOCKS for each, _ in traceback.walk_stack(frame))

@@ -82,6 +82,15 @@ class Origin(NamedTuple):
     root: int | None
 
 
+class BackwardPass:
+    """One running call of `backward` or `grad`."""
+
+    def __init__(self, id: int, caller: ThreadState, create_graph: bool) -> None:
+        self.id = id  # a pass inside another, as under reentrant checkpointing, shares it
+        self.caller = caller
+        self.create_graph = create_graph
+
+
 class ThreadState:
     def __init__(self, number: int) -> None:
         self.number = number
@@ -89,6 +98,9 @@ class ThreadState:
         self.stages: list[Edges] = []  # those that are open
         self.in_kernel = False  # its stages stand for the operators of its launch
         self.inside_root = False
+        self.root: int | None = None  # the index of the root call that it is inside
+        self.graph_depth = 0  # how many compiled graphs it is inside
+        self.last_frames: dict[str, Frame] = {}  # of each module, for the accumulation of its parameters' gradients
         self.updating = False  # inside `optimizer.step`
         self.called_model = False  # since that began, as its closure does
         self.has_mode = False
@@ -96,12 +108,24 @@ class ThreadState:
         self.backward_depth = 0
         self.view_write: Origin | None = None
         self.next_node = internals.next_node_number()  # each thread numbers its nodes from 0
+        self._step: int | None = None
         self._origins: dict[int, Origin] = {}
         self._older_origins: dict[int, Origin] = {}
 
     @property
     def in_optimizer(self) -> bool:
         return self.updating and not (self.called_model and torch.is_grad_enabled())
+
+    @property
+    def is_mid_call(self) -> bool:
+        """Whether it is inside a root call, a compiled graph, a backward pass or an update."""
+        return bool(self.inside_root or self.graph_depth or self.backward_depth or self.updating)
+
+    def enter_step(self, step: int) -> None:
+        """Each thread does so itself: other threads may end many steps between its forward and its backward pass."""
+        if step != self._step:
+            self._step, self.last_frames = step, {}
+            self._age_origins()
 
     def skip_new_nodes(self) -> None:
         self.next_node, self.view_write = internals.next_node_number(), None
@@ -114,9 +138,14 @@ class ThreadState:
             self._origins[number] = self.view_write if late and self.view_write else origin
         self.view_write = None
         if len(self._origins) > _NODES_PER_GENERATION:
-            self.age_origins()
+            self._age_origins()
 
-    def age_origins(self) -> None:
+    def claim_nodes_for(self, frame: Frame | None) -> None:
+        """Nodes that no operator has claimed belong to the module itself: a custom Function may run none."""
+        if internals.next_node_number() != self.next_node:
+            self.claim_new_nodes(Origin(frame, frame.id, frame.source, frame.root) if frame else Origin(*[None] * 4))
+
+    def _age_origins(self) -> None:
         """One older generation is kept, for a backward pass that runs a step after its forward pass."""
         self._older_origins, self._origins = self._origins, {}
 

@@ -6,6 +6,7 @@ inputs and parameters.
 """
 
 import functools
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container
@@ -19,7 +20,7 @@ from npu_probe.errors import NonFiniteError
 from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import BackwardPass, Frame
 from npu_probe.recording.memory import Known
 from npu_probe.recording.readable import is_ordinary
 from npu_probe.recording.recorder import Call, Recorder
@@ -53,7 +54,7 @@ class BackwardCall:
         self.parameter_paths: Container[str] = ()
         self.id = -1
         self.step = 0
-        self.depth = 0
+        self.parent: int | None = None
         self.waiting: dict[str, int] = {}
         self.sums: dict[str, torch.Tensor] = {}
         self.received: dict[str, Known] = {}
@@ -66,9 +67,10 @@ class BackwardCall:
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._followed: weakref.WeakSet[BackwardCall] = weakref.WeakSet()
-        self._open: dict[BackwardCall, None] = {}
-        recorder.before_step_ends.append(lambda: self._close_open(0, accumulated=False))
+        self._followed: set[weakref.ref[BackwardCall]] = set()  # a WeakSet cannot be copied while other threads add
+        self._open: dict[BackwardCall, BackwardPass | None] = {}
+        self._pass_ids = itertools.count()
+        recorder.before_step_ends.append(self._end_step)
 
     def install(self) -> Callable[[], None]:
         owner, attribute = internals.ENGINE_ENTRY
@@ -77,20 +79,25 @@ class Gradients:
         @internals.hide_from_dynamo(callees_too=False)
         @functools.wraps(original)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if not recorder.live:
+            if recorder.closed:  # and not merely idle: another thread may begin a selected step during the pass
                 return original(*args, **kwargs)
-            depth = self._begin_pass(create_graph=len(args) > 3 and bool(args[3]))
+            outer_tag, raised = internals.backward_tag(), None
+            running = self._begin_pass(create_graph=len(args) > 3 and bool(args[3]))
             try:
                 return original(*args, **kwargs)
+            except BaseException as error:
+                raised = type(error).__name__
+                raise
             finally:
-                self._end_pass(depth, accumulated=bool(kwargs.get("accumulate_grad")))
+                internals.set_backward_tag(outer_tag)
+                self._end_pass(running, bool(kwargs.get("accumulate_grad")), raised)
 
         unpatch = patch(owner, attribute, run_backward)
 
         def undo() -> None:
             unpatch()
-            for call in list(self._followed):
-                for handle in call.handles:
+            for call in [each() for each in self._followed.copy()]:
+                for handle in call.handles if call is not None else ():
                     handle.remove()
 
         return undo
@@ -124,7 +131,7 @@ class Gradients:
                     self._listen_before(call, path, base, window if base.dtype is tensor.dtype else None)
         if starts:
             self._listen_after(call, edges, starts)
-            self._followed.add(call)
+            self._followed.add(weakref.ref(call, self._followed.discard))
 
     def _listen_before(self, call: BackwardCall, path: str, tensor: torch.Tensor, window: Any) -> Any:
         node: Any = tensor.grad_fn
@@ -178,9 +185,9 @@ class Gradients:
         recorder = self._recorder
         id = recorder.backward_id(call.frame)
         if id is not None and id != call.id:
-            call.id, call.step, call.depth = id, recorder.step, len(recorder.backward_callers)
+            call.id, call.step, call.parent = id, recorder.step, recorder.backward_id(call.frame.outer)
             call.waiting = dict(call.parts)
-            self._open[call] = None
+            self._open[call] = recorder.running_pass()
         return call in self._open
 
     def _receive(self, call: BackwardCall, which: tuple[str, int, Any], grads: Grads) -> None:
@@ -209,7 +216,7 @@ class Gradients:
         if call.frame.outer is not None and not any(call.waiting.values()):
             self._close(call, accumulated=False)
 
-    def _close(self, call: BackwardCall, accumulated: bool) -> None:
+    def _close(self, call: BackwardCall, accumulated: bool, flags: tuple[str, ...] = ()) -> None:
         recorder, frame = self._recorder, call.frame
         del self._open[call]
         sums, received, returned = call.sums, call.received, call.returned
@@ -217,7 +224,8 @@ class Gradients:
         for path, total in sums.items():
             returned[path] = recorder.values.read(total, "gradient", call.choice_for(path), call.id)
         line: Call = CallLine(call.id, "module", "backward", frame.path, call.op, call=frame.call, root=frame.root)
-        line.parent, line.forward, line.thread = recorder.backward_id(frame.outer), frame.id, recorder.thread().number
+        line.parent, line.forward, line.thread = call.parent, frame.id, recorder.thread().number
+        line.flags = flags
         line.inputs = [(path, received[path], "gradient", False) for path in call.output_paths if path in received]
         line.outputs = [(path, returned[path], "gradient", False) for path in call.parts if path in returned]
         if accumulated and (module := call.module()) is not None:
@@ -227,40 +235,55 @@ class Gradients:
                     line.outputs.append((f"{name}.grad", known, "gradient", True))
         recorder.emit(line, frame.source, call.step)
 
-    def _close_open(self, depth: int, accumulated: bool) -> None:
+    def _end_step(self) -> None:
+        """The passes of other threads go on into the next step."""
+        recorder = self._recorder
+        is_in_pass = recorder.thread().backward_depth or internals.current_node() is not None
+        own = recorder.pass_id() if is_in_pass else None
+        self._close_open(lambda each: each is None or each.id == own, accumulated=False)
+
+    def _close_open(
+        self, is_due: Callable[[BackwardPass | None], bool], accumulated: bool, flags: tuple[str, ...] = ()
+    ) -> None:
         """Close the calls that still wait, inner ones first. The last record of a root also gets each `.grad`."""
-        calls = [call for call in reversed(list(self._open)) if call.depth >= depth]
+        calls = [call for call, running in reversed(self._open.copy().items()) if is_due(running)]
         last_of_root = {call.frame.path: call for call in calls if call.frame.outer is None}
         for call in calls:
             try:
                 with internals.no_torch_function():
-                    self._close(call, accumulated and last_of_root.get(call.frame.path) is call)
+                    self._close(call, accumulated and last_of_root.get(call.frame.path) is call, flags)
             except NonFiniteError:
                 raise
             except Exception as error:
                 self._recorder.fault(f"reading the gradients of module {call.frame.path!r}", error)
 
     @internals.hide_from_dynamo(callees_too=True)
-    def _begin_pass(self, create_graph: bool) -> int:
+    def _begin_pass(self, create_graph: bool) -> BackwardPass:
         recorder = self._recorder
         thread = recorder.thread()
-        if not recorder.backward_callers:
-            recorder.backward_pass += 1
-        recorder.backward_callers.append((thread, create_graph))
+        is_inner = thread.backward_depth or (internals.current_node() is not None and recorder.backward_passes)
+        running = BackwardPass(recorder.pass_id() if is_inner else next(self._pass_ids), thread, create_graph)
+        if recorder.live and not is_inner:  # or the loss's nodes would be looked for among another thread's
+            thread.claim_nodes_for(thread.frame)
+        internals.set_backward_tag(running)
+        recorder.backward_passes.append(running)
         thread.backward_depth += 1
         recorder.sync_mode()
-        return len(recorder.backward_callers)
+        return running
 
     @internals.hide_from_dynamo(callees_too=True)
-    def _end_pass(self, depth: int, accumulated: bool) -> None:
+    def _end_pass(self, running: BackwardPass, accumulated: bool, raised: str | None) -> None:
+        """`raised` names the class of the error that ended the pass."""
         recorder = self._recorder
-        thread = recorder.thread()
         try:
-            self._close_open(depth, accumulated)
+            if raised is not None and recorder.live:
+                recorder.note(
+                    f"A backward pass in step {recorder.step} raised {raised}, and left gradients unfinished."
+                )
+            self._close_open(lambda each: each is running, accumulated and not raised, ("raised",) if raised else ())
         finally:
-            callers = recorder.backward_callers
-            del callers[max(index for index, (state, _) in enumerate(callers) if state is thread)]
-            thread.backward_depth -= 1
+            recorder.backward_passes.remove(running)
+            running.caller.backward_depth -= 1
             recorder.sync_mode()
 
 

@@ -144,7 +144,7 @@ class Memories:
         key = id(storage)  # torch keeps a storage's Python object alive as long as the storage
         memory = self._by_id.get(key)
         if memory is None:
-            memory = self._by_id[key] = Memory(weakref.ref(storage, self._remover(key)), self._epoch)
+            memory = self._by_id.setdefault(key, Memory(weakref.ref(storage, self._remover(key)), self._epoch))
         return memory if memory.epoch == self._epoch else self.refreshed(memory)
 
     def refreshed(self, memory: Memory) -> Memory:

@@ -14,7 +14,7 @@ from torch import nn
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import Tensors, is_setting, split, split_result, to_json
-from npu_probe.recording.context import Frame, Origin, ThreadState
+from npu_probe.recording.context import Frame
 from npu_probe.recording.gradients import GradientEdges, Gradients
 from npu_probe.recording.module_calls import replace_module_call
 from npu_probe.recording.naming import Named, innermost, join, positional_names
@@ -59,23 +59,22 @@ class ModuleSource:
             return original(module, *args, **kwargs)
         if thread.inside_root or internals.current_node() is not None:
             return self.record(original, module, named, args, kwargs)
-        self._stepper.before_root_call(named.path)
-        thread.inside_root = True
+        is_first_call = self._stepper.enter_root(named.path)
         self._in_root.add(threading.get_ident())
         around = thread.frame
         thread.frame = None if thread.stages else around  # a root stays one inside a stage
         try:
-            self._begin_root(module)
+            self._begin_root(module, is_first_call)
             return self.record(original, module, named, args, kwargs)
         finally:
-            thread.inside_root, thread.frame = False, around
+            thread.inside_root, thread.root, thread.frame = False, None, around
             self._in_root.discard(threading.get_ident())
             recorder.sync_mode()
 
-    def _begin_root(self, module: nn.Module) -> None:
+    def _begin_root(self, module: nn.Module, is_first_call: bool) -> None:
         recorder = self._recorder
         recorder.sync_mode()
-        if recorder.live and self._stepper.is_first_call_of_root:
+        if recorder.live and is_first_call:
             try:
                 with internals.no_torch_function():
                     for tensor, role, name in recorder.names.constants(innermost(module)):
@@ -95,7 +94,7 @@ class ModuleSource:
             return original(module, *args, **kwargs)
         thread = recorder.thread()
         caller = thread.frame
-        _claim_nodes(thread, caller)
+        thread.claim_nodes_for(caller)
         frame = thread.frame = recorder.open_frame(thread, named.path, recomputed=internals.current_node() is not None)
         frame.module, frame.source = module, recorder.sources.caller(ours=2)
         call = edges = None
@@ -113,7 +112,7 @@ class ModuleSource:
                 recorder.emit(call, frame.source, frame.step)
             raise
         finally:
-            _claim_nodes(thread, frame)
+            thread.claim_nodes_for(frame)
             thread.frame, frame.module = caller, None
         try:
             with internals.no_torch_function():
@@ -213,9 +212,3 @@ class ModuleSource:
                 if not any(tensor is output for _, output in outputs):
                     after = self._recorder.values.read(tensor, role, choice, producer=call.id, doubt=True)
                     call.outputs.append((path, after, role, True))
-
-
-def _claim_nodes(thread: ThreadState, frame: Frame | None) -> None:
-    """Nodes that no operator has claimed belong to the module itself: a custom Function may run none."""
-    if internals.next_node_number() != thread.next_node:
-        thread.claim_new_nodes(Origin(frame, frame.id, frame.source, frame.root) if frame else Origin(*[None] * 4))

@@ -1,6 +1,7 @@
 """Gives each module its dotted path, with wrappers left out."""
 
 import inspect
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -73,6 +74,7 @@ class Names:
         self._every_module = models is None
         self._root_counts: Counter[str] = Counter()
         self._has_root = False
+        self._lock = threading.RLock()  # two threads may meet a model at once
         for model in models or ():
             self.add_root(model)
 
@@ -93,6 +95,10 @@ class Names:
         if inner is not module:
             # The inner module of a compiled one is never called, so the wrapper speaks for it.
             return self.find(inner, caller) if internals.is_compiled_wrapper(module) else None
+        with self._lock:
+            return self._by_id.get(id(module)) or self._adopt(module, caller)
+
+    def _adopt(self, module: nn.Module, caller: nn.Module | None) -> Named | None:
         outer = self._by_id.get(id(innermost(caller))) if caller is not None else None
         if caller is not None and outer is not None:
             self._add(innermost(caller), outer.path, again=True)  # children may have been added since

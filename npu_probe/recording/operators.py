@@ -92,7 +92,7 @@ class OperatorMode(internals.TorchDispatchMode):
                 result = facts.kernel(*args, **kwargs)  # the guards below take longer than most small operators
             else:
                 result = internals.call_faithfully(facts.kernel, args, kwargs, facts.tracks_versions)
-        except Exception:
+        except BaseException:
             if opened is not None and opened.call is not None:
                 opened.call.flags += ("raised",)
                 recorder.emit(opened.call, opened.source, opened.step)
@@ -341,7 +341,7 @@ def _is_on_host(argument: Any) -> bool:
 
 def _is_recomputing(recorder: Recorder) -> bool:
     """Inside backward, only checkpointing and `create_graph` turn gradients on."""
-    return torch.is_grad_enabled() and bool(recorder.backward_callers) and not recorder.backward_callers[-1][1]
+    return torch.is_grad_enabled() and (running := recorder.running_pass()) is not None and not running.create_graph
 
 
 def _is_tracked_view(tensor: torch.Tensor) -> bool:

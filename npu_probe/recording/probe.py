@@ -20,6 +20,7 @@ from npu_probe.recording.compiled.watching import watch_compiled_functions
 from npu_probe.recording.gradients import Gradients
 from npu_probe.recording.graphs.source import DeviceGraphs
 from npu_probe.recording.identity import Identity, default_disk_budget, describe, identify
+from npu_probe.recording.leftovers import LeftoverModes
 from npu_probe.recording.mode_keys import keep_mode_keys
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.operators import OperatorMode
@@ -68,6 +69,7 @@ class Probe:
         self._modules: ModuleSource | None = None
         self._watches: Watches | None = None
         self._stages: Stages | None = None
+        self._leftovers: LeftoverModes | None = None
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
@@ -180,7 +182,10 @@ class Probe:
             self._recorder.writer.flush()
 
     def close(self) -> None:
-        """End the last step, finish the dump and remove every hook. A second call does nothing."""
+        """End the last step, finish the dump and remove every hook. A second call does nothing.
+
+        Any thread may call it. Other threads drop the dispatch mode at their next module call.
+        """
         recorder = self._recorder
         try:
             if recorder is not None:
@@ -188,7 +193,13 @@ class Probe:
             if self._watches is not None:
                 self._watches.report_unmatched()
         finally:
+            if recorder is not None:
+                recorder.closed = True
+                self._leftovers = LeftoverModes(recorder)
             self._detach()
+            if self._leftovers is not None:
+                self._leftovers.sweep()
+                self._leftovers.wait_for_threads()
             if recorder is not None:
                 _report_emptiness(recorder)
                 recorder.writer.close()
@@ -205,6 +216,7 @@ class Probe:
             recorder.values.close()
             if recorder.mode is not None:
                 internals.set_mode(recorder.mode, False)
+                recorder.thread().has_mode = False
         if Probe.active is self:
             resumed = Probe.active = self._displaced if self._displaced in Probe.open_probes else None
             if resumed is not None and resumed._recorder is not None:

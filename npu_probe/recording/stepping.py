@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,8 @@ from npu_probe.patching import patch
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.recorder import Recorder
 
+MOST_OVERLAPPING_CALLS = 100  # in one step: a busy server is never between calls
+
 
 class Stepper:
     """An automatic step ends at the next root call, so several optimizers and what follows them stay in one."""
@@ -24,8 +25,7 @@ class Stepper:
         self._rule = recorder.config.step_on
         self._updated = False
         self._roots_called: set[str] = set()
-        self._lock = threading.RLock()
-        self.is_first_call_of_root = True
+        self._lock = recorder.lock
         if self._rule == "auto":
             # `type`, because `isinstance` would wake lazy proxies.
             self._rule = "optimizer" if any(issubclass(type(o), Optimizer) for o in gc.get_objects()) else "forward"
@@ -54,29 +54,45 @@ class Stepper:
             self._recorder.thread().updating = False  # an update that raised has no end of its own
             self._recorder.open_step(self._recorder.step + 1 if step is None else step)
 
-    def before_root_call(self, path: str) -> None:
-        """Under `forward`, a step ends when a root is called again: a loss module stays with its model."""
+    def enter_root(self, path: str) -> bool:
+        """`before_root_call` for an eager call, after which the thread counts as inside it."""
+        thread = self._recorder.thread()
+        with self._lock:
+            is_first = self.before_root_call(path)
+            thread.inside_root, thread.root = True, self._recorder.root
+            return is_first
+
+    def before_root_call(self, path: str) -> bool:
+        """Begins a step if one is due, and counts the call. Returns whether it is the step's first of this root."""
         recorder = self._recorder
         if (tape := recorder.tape) is not None:  # it counts at each replay, and not now
+            is_first = path not in tape.roots
             if tape.is_captured():
-                self.is_first_call_of_root = path not in tape.roots
                 recorder.thread().called_model, recorder.root = True, len(tape.roots)
                 tape.roots.append(path)
-            return
+            return is_first
         with self._lock:
-            if self._updated or (self._rule == "forward" and path in self._roots_called):
+            if self._updated or self._is_called_again(path):
                 self.advance()
             for callback in recorder.at_root_calls:
                 callback()
             thread = recorder.thread()
             thread.called_model = True
+            thread.enter_step(recorder.step)
             if recorder.mode is not None and not thread.keeps_mode:
                 recorder.note(
                     "On threads other than the capture's, operators outside the model's calls have no records."
                 )
-            self.is_first_call_of_root = path not in self._roots_called
+            is_first = path not in self._roots_called
             self._roots_called.add(path)
             recorder.root = 0 if recorder.root is None else recorder.root + 1
+            return is_first
+
+    def _is_called_again(self, path: str) -> bool:
+        """The rule `forward`. A loss module stays with its model, and calls that overlap in time stay together."""
+        if self._rule != "forward" or path not in self._roots_called:
+            return False
+        return (self._recorder.root or 0) + 1 >= MOST_OVERLAPPING_CALLS or not self._recorder.others_are_mid_call()
 
     def before_replay(self, paths: list[str]) -> int:
         """Counts the root calls in a device graph, which all stay in one step. Returns the index of the first."""

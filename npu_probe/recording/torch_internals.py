@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _KEY = _C.DispatchKey
 _eval_frame = _C._dynamo.eval_frame
+_TAG = "npu_probe.backward_pass"
 _exclude = _C._SetExcludeDispatchKeyGuard
 
 ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")  # `backward` and `grad` both go through it
@@ -77,10 +78,30 @@ def autocast_flags() -> tuple[str, ...]:
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
+def open_updates(optimizer: object, thread: int | None = None) -> int:
+    """How many calls of the optimizer's `step` a thread is inside; by default this thread."""
+    top = sys._getframe() if thread is None else sys._current_frames().get(thread)
+    frames = (frame for frame, _ in traceback.walk_stack(top) if frame.f_code is _HOOKED_STEP) if top else ()
+    return sum(frame.f_locals.get("self") is optimizer for frame in frames)
+
+
 def is_inner_update(optimizer: object) -> bool:
     """For a step hook. If a subclass's `step` calls its parent's, torch runs the hooks around both."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _HOOKED_STEP)
-    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
+    return open_updates(optimizer) > 1
+
+
+def backward_tag() -> Any:
+    """What `set_backward_tag` has set on this thread or, in autograd's threads, on the one that called `backward`."""
+    return _C._get_obj_in_tls(_TAG) if _C._is_key_in_tls(_TAG) else None
+
+
+def set_backward_tag(tag: object) -> None:
+    """None removes it. Where torch cannot, nothing is set: C++ would free it as the thread ends, without the GIL."""
+    if hasattr(_C, "_remove_obj_from_tls"):
+        if tag is not None:
+            _C._stash_obj_in_tls(_TAG, tag)
+        elif _C._is_key_in_tls(_TAG):
+            _C._remove_obj_from_tls(_TAG)
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

@@ -1,8 +1,9 @@
 """Records each optimizer update like a module call, so that L0 checks it too."""
 
 import contextlib
-import weakref
+import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -17,16 +18,31 @@ from npu_probe.storage.format import GRAD_SCALE, CallLine
 _MAY_BE_TENSORS = ("lr", "betas", "momentum", "weight_decay", "eps")  # a group may also hold state, which is no setting
 
 
+class _Update(NamedTuple):
+    call: Call
+    step: int
+    thread: int  # its ident
+
+
 class Updates:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._open: weakref.WeakKeyDictionary[Optimizer, tuple[Call, int]] = weakref.WeakKeyDictionary()
+        self._open: dict[Optimizer, _Update] = {}
         recorder.before_step_ends.append(self._finish_open)
 
     def _finish_open(self) -> None:
         """An optimizer's own hooks run ahead of ours, and one of them may end the step."""
-        for optimizer in list(self._open):
-            self._hook(self._after)(optimizer)
+        for optimizer, update in self._open.copy().items():
+            if not internals.open_updates(optimizer, update.thread):
+                self._mark_raised(optimizer)
+            elif update.thread == threading.get_ident():
+                self._hook(self._after)(optimizer)
+
+    def _mark_raised(self, optimizer: Optimizer) -> None:
+        """No hook follows an update that raises, so it is found later, still open."""
+        if (update := self._open.pop(optimizer, None)) is not None:
+            update.call.flags += ("raised",)
+            self._recorder.emit(update.call, None, update.step)
 
     def install(self) -> Callable[[], None]:
         undo = contextlib.ExitStack()
@@ -40,7 +56,9 @@ class Updates:
 
         @internals.hide_from_dynamo(callees_too=True)
         def hook(optimizer: Optimizer, *_: object) -> None:
-            if torch.compiler.is_compiling() or not recorder.wants("optimizer", recorder.root):
+            if torch.compiler.is_compiling() or not (
+                optimizer in self._open or recorder.wants("optimizer", recorder.root)
+            ):
                 return
             if internals.is_inner_update(optimizer):
                 return
@@ -60,12 +78,15 @@ class Updates:
 
     def _before(self, optimizer: Optimizer) -> None:
         recorder = self._recorder
+        self._mark_raised(optimizer)
+        step = recorder.step
         call: Call = CallLine(
             recorder.next_id(), "module", "optimizer", "", type(optimizer).__name__, root=recorder.root
         )
         choice = recorder.selection.choose("", call.op)
-        if not choice.record:
+        if not (choice.record and recorder.wants("optimizer", call.root)):
             return
+        call.thread = recorder.thread().number
         settings: Tensors = []
         for number, group in enumerate(optimizer.param_groups):
             suffix = f" of group {number}" if number else ""
@@ -83,12 +104,12 @@ class Updates:
                 call.inputs.append((f"{name}.grad", known, "gradient", False))
         for path, tensor in settings:
             call.inputs.append((path, recorder.values.read(tensor, "activation", choice), "activation", False))
-        self._open[optimizer] = call, recorder.step
+        self._open[optimizer] = _Update(call, step, threading.get_ident())
 
     def _after(self, optimizer: Optimizer) -> None:
         if (opened := self._open.pop(optimizer, None)) is None:
             return
-        recorder, (call, step) = self._recorder, opened
+        recorder, (call, step, _) = self._recorder, opened
         choice = recorder.selection.choose("", call.op)
         for name, parameter in self._parameters(optimizer):
             # An optimizer may write through `.data`, which L0 cannot see.

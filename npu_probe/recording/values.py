@@ -247,9 +247,10 @@ class Values:
         known.borrows = base.measured and holds != "part"
         if holds == "same order":
             known.fingerprint = base.fingerprint
+        self._meter.unmeasured(known, fmt.VIEW)
         if place.geometry != base_geometry:
             place.memory.values[place.geometry] = known
-        return self._meter.unmeasured(known, fmt.VIEW)
+        return known
 
     def _place(self, tensor: torch.Tensor) -> Place | Readable:
         if is_ordinary(tensor):
@@ -280,14 +281,15 @@ class Values:
     def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
         if not place.holds(place.geometry):
             return self._meter.unmeasured(known, fmt.SKIPPED, FREED)
-        place.memory.values[place.geometry] = known
         if place.memory.role == "parameter" and not self._sees_writes:
             known.sample = self._sample(place)
-        return self._meter.measure(known, place.tensor, choice)
+        # Only now may other threads find it: its line is finished and queued.
+        place.memory.values[place.geometry] = self._meter.measure(known, place.tensor, choice)
+        return known
 
     def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:
-        known = place.memory.values[place.geometry] = self._new(place, role, producer)
-        return self._meter.unmeasured(known, status)
+        known = place.memory.values[place.geometry] = self._meter.unmeasured(self._new(place, role, producer), status)
+        return known
 
     def _expect(
         self, place: Place, known: Known | None, role: str, choice: Choice, producer: int | None, flight: Flight

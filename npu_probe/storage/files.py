@@ -84,6 +84,8 @@ class DumpFiles:
         for line in lines:
             if type(line) is StepStart or type(line) is StepEnd:
                 self._open_step = line.step if type(line) is StepStart else None
+            elif self._open_step is None:
+                continue  # a thread's value between two steps. If a recorded call uses it, its line comes again
             if type(line) is StepStart:
                 self._empty_step = line
             elif self._empty_step is None:

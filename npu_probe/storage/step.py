@@ -18,15 +18,23 @@ def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStor
     sources: dict[int | None, SourceLine] = {}
     records: dict[int | None, Record] = {}
     counts: dict[str, int] = {}
+    early: dict[int, ValueLine] = {}  # they refer to a value of an earlier step, whose repeated line may follow
     for line in lines:
         if type(line) is ValueLine:
-            if line.id not in contents:
-                content = Content(line, store)
-                contents[line.id] = content if line.base is line.previous is None else _merged(content, contents)
+            if line.id in contents or line.id in early:
+                continue
+            if line.base is line.previous is None:
+                contents[line.id] = Content(line, store)
+            elif (line.base is None or line.base in contents) and (line.previous is None or line.previous in contents):
+                contents[line.id] = _merged(Content(line, store), contents)
+            else:
+                early[line.id] = line
         elif type(line) is CallLine and line.kind in fmt.RECORD_KINDS:
             records[line.id] = Record(line, _name(line, counts), step, rank, sources.get(line.source))
         elif type(line) is SourceLine:
             sources[line.id] = line
+    for id in sorted(early):
+        contents[id] = _merged(Content(early[id], store), contents)
     for content in contents.values():
         if content.line.producer is not None:
             content.producer = records.get(content.line.producer)

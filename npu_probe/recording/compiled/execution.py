@@ -54,6 +54,15 @@ class Execution:
         return None if node is None else node.metadata.get(_LINK)
 
     def call(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        thread = self.recorder.thread()
+        with self.recorder.lock:
+            thread.graph_depth += 1
+        try:
+            return self._call(compiled, arguments)
+        finally:
+            thread.graph_depth -= 1
+
+    def _call(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         writes = None
         with self.recorder.guarded("reading the inputs of a compiled graph"):
             if self._begin(arguments):
@@ -70,7 +79,7 @@ class Execution:
                 with self.recorder.guarded("reading the results of a compiled graph"):
                     self._link(results, first_node)
                     unowned = writes.measure(self._calls, results)
-                    self._finish()
+                    self._finish(raised=results is None)
                     if unowned is not None:
                         self.recorder.emit(unowned, None, self.recorder.step)
 
@@ -152,14 +161,14 @@ class Execution:
         for node in seen & starts:
             node.register_prehook(self._begin_backward)
 
-    def _finish(self) -> None:
+    def _finish(self, raised: bool) -> None:
         """Emit in the order of the source, each module after its operators."""
         run, self._forward, outline = self._forward, None, self._outline
         due: list[tuple[int, int, Any]] = [(call.last, n, None) for n, call in enumerate(outline.calls) if n]
         if run is not None:
             self._known |= {stamp: run.known[index] for stamp, index in run.plan.values.items() if index in run.known}
             due += [(entry.position, -len(outline.calls), number) for number, entry in enumerate(run.plan.entries)]
-        flags = ("intrusive",) if run is not None and run.plan.intrusive else ()
+        flags = ("intrusive",) * (run is not None and run.plan.intrusive) + ("raised",) * raised
         for _, index, number in sorted(due, key=lambda item: (item[0], item[2] is None, -item[1])):
             if run is not None and number is not None:
                 run.emit(number)

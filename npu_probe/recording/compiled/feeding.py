@@ -20,5 +20,5 @@ def flush_whole(probe: Probe) -> None:
         return
     between_calls = not recorder.is_mid_call()
     if between_calls and probe in ledgers:
-        ledgers[probe].close_calls()
+        ledgers[probe].close_idle_calls()
     recorder.writer.flush(whole=between_calls)

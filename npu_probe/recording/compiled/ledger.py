@@ -1,5 +1,6 @@
 """Module records for compiled code, where no hook runs and a call may span several graphs."""
 
+import functools
 import weakref
 
 from torch import nn
@@ -9,7 +10,7 @@ from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.arguments import is_setting, to_json
 from npu_probe.recording.compiled import torch_internals as compiler
 from npu_probe.recording.compiled.callers import Callers
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import Frame, ThreadState
 from npu_probe.recording.naming import class_name, innermost, join
 from npu_probe.recording.recorder import Call, Recorder
 from npu_probe.recording.stepping import Stepper
@@ -35,17 +36,17 @@ class Ledger:
     def __init__(self, recorder: Recorder, stepper: Stepper) -> None:
         self.recorder = recorder
         self._stepper = stepper
-        self._open: list[Opened] = []  # calls on Python's stack when the last graph ran, outermost first
-        self._in_backward: dict[Opened, None] = {}
+        self._open: dict[ThreadState, list[Opened]] = {}  # calls on its stack when its last graph ran, outermost first
+        self._in_backward: dict[int, dict[Opened, None]] = {}  # by pass
         self._named_in_step: dict[str, int] = {}
         self._has_warned = False
-        recorder.before_step_ends.append(self.close_calls)
+        recorder.before_step_ends.append(self.close_idle_calls)
 
     def enter(self, callers: Callers, function: str) -> Opened | None:
         """Count a root call if this graph begins one, and return the innermost module call around the graph."""
         thread = self.recorder.thread()
         still_open = [marks.get(self) for _, marks in callers.modules]
-        self.close_calls(keep=sum(each in still_open for each in self._open))
+        self.close_calls(keep=sum(each in still_open for each in self._open.get(thread, ())))
         outer = None if thread.frame is None else Opened(thread.frame, thread.frame.module)
         modules = callers.modules
         if outer is not None:  # the eager source has seen the calls up to this one
@@ -62,7 +63,7 @@ class Ledger:
                 if outer is None and may_be_root:
                     self._begin_root(module, callers)
                 marks[self] = self.open_call(module, outer)
-                self._open.append(marks[self])
+                self._open.setdefault(thread, []).append(marks[self])
             outer = marks[self]
         return outer
 
@@ -146,30 +147,42 @@ class Ledger:
             self.recorder.emit(call, opened.frame.source, opened.frame.step)
 
     def close_calls(self, keep: int = 0) -> None:
-        while len(self._open) > keep:
-            self.close_call(self._open.pop())
+        """Those of this thread, but for the outermost `keep`."""
+        with self.recorder.lock:
+            calls = self._open.get(self.recorder.thread(), [])
+            while len(calls) > keep:
+                self.close_call(calls.pop())
+
+    def close_idle_calls(self) -> None:
+        """Nothing tells us when a call returns. Only one whose graph another thread is running must stay open."""
+        with self.recorder.lock:
+            own = self.recorder.thread()
+            for thread in [each for each in self._open.copy() if each is own or not each.graph_depth]:
+                for opened in reversed(self._open.pop(thread)):
+                    self.close_call(opened)
 
     def note_backward(self, calls: list[Opened]) -> None:
         """These calls get their backward records when the pass ends, for only then are the `.grad`s whole."""
-        if not self._in_backward:
-            compiler.after_backward_pass(self._end_backward)
+        pass_id = self.recorder.pass_id()
+        if pass_id not in self._in_backward:
+            compiler.after_backward_pass(functools.partial(self._end_backward, pass_id))
+        noted = self._in_backward.setdefault(pass_id, {})
         for opened in calls:
             each: Opened | None = opened
-            while each is not None and each not in self._in_backward:
-                self._in_backward[each] = None
+            while each is not None and each not in noted:
+                noted[each] = None
                 each = each.outer
 
     @internals.hide_from_dynamo(callees_too=True)
-    def _end_backward(self) -> None:
-        recorder, calls, self._in_backward = self.recorder, self._in_backward, {}
+    def _end_backward(self, pass_id: int) -> None:
+        recorder, calls = self.recorder, self._in_backward.pop(pass_id)
         ours = sorted((each for each in calls if each.op and each.frame.id is not None), key=_id, reverse=True)
         first_of_root = {each.frame.path: each for each in ours if each.frame.outer is None}
         with recorder.guarded("reading the gradients of a compiled module"):
             for opened in ours:
                 if recorder.wants("backward", opened.frame.root):
                     self._emit_backward(opened, with_gradients=first_of_root.get(opened.frame.path) is opened)
-        if not recorder.backward_callers:  # otherwise the eager source counts the passes
-            recorder.backward_pass += 1
+        recorder.unseen_pass_id -= 1
 
     def _emit_backward(self, opened: Opened, with_gradients: bool) -> None:
         recorder, frame, module = self.recorder, opened.frame, opened.module()

@@ -1,6 +1,5 @@
 """Finds out who writes to a tensor: its memory is checked before and after every operator."""
 
-import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -65,7 +64,7 @@ class Watches:
         self._active: dict[Watch, None] = {}
         self._changes: Counter[str] = Counter()
         self._last: Site | None = None
-        self._lock = threading.RLock()
+        self._lock = recorder.lock
         recorder.before_step_ends.append(self._end_step)
         recorder.at_constants += [self._watch_constant] * self.wanted
 
