@@ -1,11 +1,10 @@
 """Tells the culprits of one step from what they cause on other ranks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from npu_probe.analysis.flow import Finding
+from npu_probe.analysis.outcomes import Evidence, Finding
 from npu_probe.analysis.result import Culprit
-from npu_probe.storage import format as fmt
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record
 
@@ -37,25 +36,26 @@ def arisings(records: Sequence[Record], findings: Sequence[Finding], header: Hea
         collectives += record.collective is not None
         modules += record.kind == "module"
     moments = [(starts if finding.at_input else ends)[finding.record] for finding in findings]
-    tainted = [moment for moment, finding in zip(moments, findings, strict=True) if finding.cause == "collective"]
+    tainted = [moment for moment, finding in zip(moments, findings, strict=True) if finding.evidence is Evidence.COLLECTIVE]
     config = header.config
     misses_collectives = not collectives or bool(config.get("include") or config.get("exclude"))
 
     def is_exposed(finding: Finding, moment: Moment) -> bool:
-        if finding.cause == "collective":
+        if finding.evidence is Evidence.COLLECTIVE:
             return True
         pinned_to_operator = finding.record.kind == "op" and not finding.at_input
         return not pinned_to_operator and (misses_collectives or any(earlier <= moment for earlier in tainted))
 
     def is_reduced(finding: Finding) -> bool:
         record = finding.record
-        return header.world_size > 1 and (record.kind, record.phase) == ("module", "backward") and finding.value.written
+        is_sum = finding.value is not None and finding.value.written
+        return header.world_size > 1 and (record.kind, record.phase) == ("module", "backward") and is_sum
 
     pairs = zip(moments, findings, strict=True)
     return [Arising(moment, is_exposed(finding, moment), is_reduced(finding)) for moment, finding in pairs]
 
 
-def origins(found: Sequence[tuple[Culprit, Arising]]) -> tuple[list[Culprit], list[Culprit]]:
+def across_ranks(found: Sequence[tuple[Culprit, Arising]]) -> tuple[list[Culprit], list[Culprit]]:
     """The culprits of all ranks, earliest first, and those that are taken for their consequences."""
     several_ranks = len({culprit.rank for culprit, _ in found}) > 1
     with_real_culprit = {culprit.rank for culprit, _ in found if culprit.cause != "collective"}
@@ -70,12 +70,3 @@ def origins(found: Sequence[tuple[Culprit, Arising]]) -> tuple[list[Culprit], li
             kept.append(culprit)
             follows_local_culprit |= not arising.reduced
     return kept, consequences
-
-
-def unarrived(records: Iterable[Record]) -> Iterator[str]:
-    """Results that were promised and never measured."""
-    for record in records:
-        if record.collective is not None or record.kind == "module":
-            for value in record.outputs:
-                if value.status == fmt.DEFERRED and value.reason is not None:
-                    yield f"The result of {record.name} (step {record.step}, rank {record.rank}) had not arrived."

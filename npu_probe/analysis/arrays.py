@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_probe.errors import DumpError
 from npu_probe.storage.records import Content
 from npu_probe.storage.tensors import to_torch
+from npu_probe.summary.definition import BUCKETS, unsketched
+from npu_probe.summary.model import sketch_vector
 
 CHUNK = 2**18
 _REAL_PART = {"complex32": "float16", "complex64": "float32", "complex128": "float64", "bool": "uint8"}
@@ -22,6 +25,10 @@ class Elements(NamedTuple):
     @property
     def size(self) -> int:
         return self.stored.size
+
+    def rows(self, chosen: NDArray[np.bool_]) -> "Elements":
+        """Only the chosen rows, of a tensor that has one for each element of `chosen`."""
+        return self._replace(stored=self.stored.reshape(chosen.size, -1)[chosen.reshape(-1)].reshape(-1))
 
     def chunk(self, start: int) -> NDArray[np.float64]:
         part = self.stored[start : start + CHUNK]
@@ -40,3 +47,19 @@ def elements(content: Content) -> Elements | None:
     if dtype.startswith("float8"):
         return Elements(to_torch(raw, dtype, (raw.size,)).float().numpy())
     return Elements(raw.view(dtype)) if dtype in _NUMPY_TYPES else None
+
+
+def readable(content: Content) -> Elements | None:
+    """The same, and None also if its file is damaged, which the comparison reports."""
+    try:
+        return elements(content) if content.saved else None
+    except DumpError:
+        return None
+
+
+def known_elements(content: Content) -> NDArray[np.float64] | None:
+    """All elements, from the saved tensor or else from the sketch, which holds up to 64 of them one by one."""
+    if (saved := readable(content)) is not None:
+        return np.concatenate([saved.chunk(start) for start in range(0, saved.size + 1, CHUNK)])
+    sketch = None if content.borrowed or content.summary.left_out else sketch_vector(content.summary)
+    return None if sketch is None or content.size > BUCKETS else unsketched(sketch)[: content.size]

@@ -1,5 +1,6 @@
 """Which ranks and steps of two runs are compared with which."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
 Wanted = int | str | Iterable[int | str] | None  # as in a capture: 3, "4-6" or [0, "4-6"]
+_MOST_LISTED = 8
 
 
 class Paired(NamedTuple):
@@ -31,6 +33,7 @@ class Choice:
         reference_steps: Wanted,
         reference_ranks: Wanted,
     ) -> None:
+        self._dumps = shlex.join([str(target.path), str(reference.path)])
         mine = chosen(target.ranks, ranks, "ranks", "the target")
         if len(mine) == len(reference.ranks) == 1 and reference_ranks is None:
             reference_ranks = reference.ranks
@@ -58,13 +61,20 @@ class Choice:
             self.skipped[rank] = sorted(step for step in shared - self.steps[rank].keys() if step < last)
 
     def gaps(self) -> Iterator[str]:
-        by_rank = (("rank", self._ranks), *(("step", each) for each in self._steps.values()))
-        for noun, paired in [("step", self.whole_steps)] if self._merges_ranks else by_rank:
+        for noun, paired in self._pairings():
             for side, alone in (("target", paired.only_target), ("reference", paired.only_reference)):
                 if alone:
                     yield f"Only the {side} has {noun} {some(alone)}."
 
+    def _pairings(self) -> list[tuple[str, Paired]]:
+        by_rank = [("rank", self._ranks), *(("step", each) for each in self._steps.values())]
+        return [("step", self.whole_steps)] if self._merges_ranks else by_rank
+
     def notes(self) -> Iterator[str]:
+        uneven = {noun: each.pairs for noun, each in self._pairings() if each.only_target or each.only_reference}
+        for noun, shared in uneven.items():
+            numbers = ",".join(map(str, list(shared)[:_MOST_LISTED])) or f"N --reference-{noun}s M"
+            yield f"Record the same {noun}s in both runs, or choose: npu-probe compare {self._dumps} --{noun}s {numbers}"
         for noun, pairs in (("Rank", self.ranks), ("Step", next(iter(self.steps.values()), {}))):
             if any(a != b for a, b in pairs.items()):
                 yield f"{noun} {some(list(pairs))} was compared with the reference's {some(list(pairs.values()))}."

@@ -1,18 +1,20 @@
 """`compare`: the verdict on two runs."""
 
 import contextlib
+import itertools
 import os
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from npu_probe.analysis.across_ranks import Arising, origins
-from npu_probe.analysis.align.compiled import compiled_notes
+from npu_probe.analysis.across_ranks import Arising, across_ranks
 from npu_probe.analysis.align.names import MapSource
 from npu_probe.analysis.choice import Wanted, some
 from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
-from npu_probe.analysis.result import Comparison, Coverage, Culprit
+from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
 from npu_probe.analysis.step_comparison import StepResult
 from npu_probe.analysis.tables.files import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
@@ -21,6 +23,7 @@ from npu_probe.errors import ConfigError
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
+_MOST_GAPS = 5
 Progress = Callable[[int, int], object]
 
 
@@ -80,11 +83,13 @@ def carry_out_monitored(plan: Plan, tables: Sequence[Tables] = (), progress: Pro
 
 def _concluded(plan: Plan, result: Comparison) -> Comparison:
     result.culprits = _distinct(result.culprits)
-    result.gaps = list(dict.fromkeys([*_gaps(plan, result.coverage), *result.gaps]))
+    result.gaps = list(dict.fromkeys([*_gaps(plan, result), *result.gaps]))
+    if result.gaps and not result.coverage.uncovered:  # a missing step, say, counts as one call that was not checked
+        result.coverage.total += bool(result.coverage.total)
     result.notes += [*plan.choice.notes(), *(plan.map.unmatched() if plan.map else ())]
     if plan.noise is not None and not plan.noise.complete:
         result.notes.append("The noise run is not whole, so it may show too little variation.")
-    result.notes += compiled_notes(result.coverage, [*plan.target.warnings, *plan.reference.warnings])
+    result.notes += _compiled_notes(result.coverage, [*plan.target.warnings, *plan.reference.warnings])
     result.notes += _environment_differences(plan.target, plan.reference)
     return result
 
@@ -103,7 +108,7 @@ def _walk(
     plan: Plan, ranks: Steps | Workers, progress: Progress | None, observers: Sequence[Observer] = ()
 ) -> Comparison:
     """The verdict rests on the steps up to the first in which any rank has a culprit."""
-    result = Comparison()
+    result, sums = Comparison(), _Sums()
     unsettled: dict[tuple[int, int], list[str]] = {}
     steps = sorted(set[int]().union(*plan.choice.steps.values()))
     done, total = 0, sum(map(len, plan.choice.steps.values()))
@@ -115,7 +120,7 @@ def _walk(
         with collector_paused():
             for rank, outcome in zip(present, ranks.compare(step), strict=False):
                 if not result.culprits:
-                    _add(result, outcome)
+                    sums.add(result, outcome)
                     found += zip(outcome.culprits, outcome.arisings, strict=True)
                     if outcome.unsettled and len(unsettled) < MOST_STEPS:
                         unsettled[step, rank] = outcome.unsettled
@@ -128,6 +133,7 @@ def _walk(
             result.notes.append(
                 f"Steps after {step} were not {'judged' if observers else 'compared'}: they inherit its errors."
             )
+    sums.finish(result)
     with collector_paused():
         result.recapture = recapture_options(plan, unsettled)
     if result.recapture:
@@ -136,19 +142,47 @@ def _walk(
 
 
 def _name_culprits(result: Comparison, found: list[tuple[Culprit, Arising]]) -> None:
-    result.culprits, consequences = origins(found)
+    result.culprits, consequences = across_ranks(found)
     if consequences:
         first, others = consequences[0], some(sorted({culprit.rank for culprit in consequences}))
         result.notes.append(f"Later differences on rank {others}, from {first.name} on, are taken for consequences.")
 
 
-def _add(result: Comparison, step: StepResult) -> None:
-    result.coverage.add(step.coverage)
-    result.gaps = (result.gaps + step.gaps)[:5]
-    result.notes += [note for note in step.notes if note not in result.notes]
-    result.largest_error = max(result.largest_error, step.largest_error)
-    if not step.identical:
-        result.same_bits = False
+class _Sums:
+    """Adds up the steps that the verdict rests on."""
+
+    def __init__(self) -> None:
+        self._resolutions: Counter[float] = Counter()
+        self._weakest = self._unchecked = ""
+        self._loss_scale: tuple[str, bool] | None = None
+
+    def add(self, result: Comparison, step: StepResult) -> None:
+        result.coverage.add(step.coverage)
+        result.gaps = (result.gaps + step.gaps)[:_MOST_GAPS]
+        result.notes += [note for note in step.notes if note not in result.notes]
+        result.largest_error = max(result.largest_error, step.largest_error)
+        result.same_bits &= step.same_bits
+        if max(step.resolutions) > max(self._resolutions, default=0.0):
+            self._weakest = step.weakest
+        self._resolutions.update(step.resolutions)
+        self._unchecked = self._unchecked or step.unchecked
+        self._loss_scale = step.loss_scale or self._loss_scale
+
+    def finish(self, result: Comparison) -> None:
+        if ordered := sorted(self._resolutions.items()):
+            counts = itertools.accumulate(count for _, count in ordered)
+            half = self._resolutions.total() / 2
+            typical = next(size for (size, _), count in zip(ordered, counts, strict=True) if count >= half)
+            result.resolution = Resolution(typical, ordered[-1][0], self._weakest)
+        if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):
+            result.gaps.append(f"{count:,} {'call' if count == 1 else 'calls'} could not be checked. {self._unchecked}")
+        if self._loss_scale is not None:
+            sentence, is_divided_out = self._loss_scale
+            if is_divided_out:
+                result.notes.append(f"{sentence}. Gradients were compared without that.")
+            else:
+                remedy = "Record the optimizer's step too, with `npu-probe run --step-on optimizer`."
+                result.gaps.append(f"{sentence}, and no recorded step divides that out again. {remedy}")
 
 
 def _distinct(culprits: list[Culprit]) -> list[Culprit]:
@@ -159,22 +193,34 @@ def _distinct(culprits: list[Culprit]) -> list[Culprit]:
     return list(first.values())
 
 
-def _gaps(plan: Plan, coverage: Coverage) -> Iterator[str]:
+def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
     for side, run in (("target", plan.target), ("reference", plan.reference)):
+        show = shlex.join(["npu-probe", "show", str(run.path)])
         if not run.complete:
             reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
-            yield f"The {side} is not whole. {' '.join(reasons[:1])}"
+            yield f"The {side} is not whole. {' '.join(reasons[:1])} Record it again; to see what it has: {show}"
         if run.header().config.get("task") == "structure":
-            yield f"The {side} holds only structure. Record it with task='statistics' to compare values."
+            yield f"The {side} holds only structure. Record it with `npu-probe run --task statistics` to compare values."
         elif not run.steps:
-            yield f"The {side} has no records. {' '.join(run.warnings[:1])}"
+            yield f"The {side} has no records. {' '.join(run.warnings[:1])} To see why: {show}"
     yield from plan.choice.gaps()
-    if coverage.uncovered:
+    coverage, dumps = result.coverage, [str(plan.target.path), str(plan.reference.path)]
+    if coverage.uncovered and is_monitored(plan.target):
         yield f"{coverage.uncovered:,} calls could not be checked, such as {', '.join(coverage.uncovered_examples)}."
-    elif coverage.total and not coverage.judged:
-        yield "No call could be checked."
+    elif coverage.total and not coverage.judged and not coverage.uncovered:
+        yield f"No call could be checked. To see each: {shlex.join(['npu-probe', 'compare', *dumps, '--csv', 'calls.csv'])}"
     elif plan.target.steps and plan.reference.steps and not any(plan.choice.steps.values()):
         yield "No step was compared. Choose them with --steps and --reference-steps."
+
+
+def _compiled_notes(coverage: Coverage, warnings: Sequence[str]) -> list[str]:
+    notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning]
+    if coverage.unseen:
+        notes.append(
+            f"{coverage.unseen:,} calls were not checked, because a compiled dump holds only what its graphs show: "
+            f"{', '.join(coverage.unseen_examples)}."
+        )
+    return notes
 
 
 def _environment_differences(target: Run, reference: Run) -> list[str]:

@@ -8,7 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from npu_probe.analysis.op_kinds import base_name
+from npu_probe.analysis.rounding import share_that_jumps
+from npu_probe.numerics.dtypes import UNITS
+from npu_probe.numerics.operators import STEPPING, base_name, is_built_in
 
 
 class Operand(NamedTuple):
@@ -38,7 +40,7 @@ def expected_error(op: str, inputs: Sequence[Operand], result: Operand) -> float
     """The absolute error that rounding alone would typically leave in `result`."""
     plain = max([result.error, *(operand.error for operand in inputs)]) * result.norm
     name = base_name(op)
-    rule = _RULES.get(name) or (attention if "attention" in name else None)
+    rule = attention if "attention" in name else _RULES.get(name) if is_built_in(op) else None
     return max(plain, rule(inputs, result)) if rule and inputs else plain
 
 
@@ -56,11 +58,17 @@ def _total(inputs: Sequence[Operand]) -> float:
 
 @_rule(
     "add sub rsub lerp where masked_fill clamp clamp_min clamp_max maximum minimum relu relu6 hardtanh leaky_relu "
-    "gelu silu mish elu hardswish softplus tanh sigmoid sin cos erf tril triu cumsum log1p"
+    "gelu silu mish elu hardswish softplus tanh sigmoid erf tril triu cumsum log1p"
 )
 def passes_absolute_error(inputs: Sequence[Operand], result: Operand) -> float:
     """The result can be far smaller than the inputs, and keep all their error."""
     return math.hypot(*(x.absolute * math.sqrt(max(1.0, result.size / x.size)) for x in inputs))
+
+
+@_rule("sin cos")
+def turns(inputs: Sequence[Operand], result: Operand) -> float:
+    """A large angle's absolute error is the result's. Angles must be kept wide, so only float32's rounding counts."""
+    return min(inputs[0].error, UNITS["float32"]) * inputs[0].norm
 
 
 @_rule(
@@ -161,17 +169,10 @@ def has_pole(inputs: Sequence[Operand], result: Operand) -> float:
     return 0.5 * math.sqrt(_inherited(inputs, result)) * result.norm
 
 
-@_rule(
-    "addcdiv fused_adam fused_adamw sign sgn round floor ceil trunc remainder fmod "
-    "threshold_backward hardtanh_backward leaky_relu_backward hardswish_backward max_pool2d_with_indices_backward"
-)
+@_rule(" ".join(["addcdiv fused_adam fused_adamw", *STEPPING]))
 def jumps(inputs: Sequence[Operand], result: Operand) -> float:
-    return share_that_jumps(_inherited(inputs, result), result.size) * result.norm
-
-
-def share_that_jumps(error: float, size: int) -> float:
-    """As near a pole. But if there is a fair chance that any element is on the step, it is one whole element."""
-    return max(0.5 * math.sqrt(error), 1 / math.sqrt(size) if error * size > 1e-3 else 0.0)
+    """Step functions, and updates that divide a gradient by its own size."""
+    return share_that_jumps(_inherited(inputs, result), result.size, result.largest / result.norm) * result.norm
 
 
 def _inherited(inputs: Sequence[Operand], result: Operand) -> float:

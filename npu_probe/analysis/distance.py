@@ -1,18 +1,19 @@
 """How far two values are apart: exactly if both were saved, and by their sketches otherwise."""
 
+import enum
 import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.arrays import CHUNK, elements
+from npu_probe.analysis.arrays import CHUNK, Elements, elements
 from npu_probe.errors import DumpError
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW
-from npu_probe.summary.model import SKETCH_FLOOR, Summary, has_only_statistics, sketch_distance
+from npu_probe.summary.model import SKETCH_FLOOR, Summary, has_only_statistics, sketch_distance, sketch_vector
 
 _SURELY_A_MASK = -1e8
 _SUMMING_ERROR = 1e-5  # of a float32 norm over 2**16 elements
@@ -24,19 +25,56 @@ ONLY_STATISTICS_GAP = (
 )
 
 
-class Difference(NamedTuple):
-    error: float  # `absolute` relative to the reference's norm; infinite if there is no such measure
+class Special(enum.Enum):
+    """A difference that no number measures."""
+
+    SHAPE = enum.auto()
+    NONFINITE = enum.auto()
+    MASK = enum.auto()
+
+
+class Distance(NamedTuple):
+    """How far two values are apart. Norms leave out masks, and have any loss scale divided out."""
+
     absolute: float  # the norm of target - reference
-    identical: bool = False
+    target_norm: float = 0.0
+    reference_norm: float = 0.0
+    peak_error: float = 0.0  # some element is off by at least this share of the largest one
     exact: bool = False  # computed from the tensors, or from equal fingerprints
-    special: str | None = None  # "shape", "nonfinite" or "mask"
+    identical: bool = False
+    special: Special | None = None
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error, as results report it: relative to the reference."""
+        norm = self.reference_norm or self.target_norm
+        if self.special:
+            return math.inf
+        return self.absolute / norm if 0 < norm < math.inf else float(self.absolute > 0)
+
+    @property
+    def symmetric(self) -> float:
+        """The error relative to the smaller norm, which is what is judged. Zeros are infinitely far from the rest."""
+        absolute, a, b = self[:3]
+        norm = a if a < b else b
+        return absolute / norm if 0 < norm < math.inf else absolute and (math.inf if not norm else 1.0)
+
+    @property
+    def norm(self) -> float:
+        return max(self.target_norm, self.reference_norm)
+
+    @property
+    def resize(self) -> float:
+        """By what share the smaller norm falls short of the larger. Rounding scatters, and hardly changes a norm."""
+        return abs(self.target_norm - self.reference_norm) / self.norm if 0 < self.norm < math.inf else 0.0
+
+    def swapped(self) -> "Distance":
+        return self._replace(target_norm=self.reference_norm, reference_norm=self.target_norm)
 
 
-IDENTICAL = Difference(0.0, 0.0, identical=True, exact=True)
-
-
-def _special(kind: str) -> Difference:
-    return Difference(math.inf, math.inf, special=kind)
+IDENTICAL = Distance(0.0, exact=True, identical=True)
+_SPECIAL = {kind: Distance(math.inf, special=kind) for kind in Special}
+OTHER_SHAPE = _SPECIAL[Special.SHAPE]
 
 
 def scale(summary: Summary) -> float:
@@ -44,77 +82,135 @@ def scale(summary: Summary) -> float:
     return (summary.sketch_norm if _has_mask(summary) else summary.norm) or 0.0
 
 
+def largest(summary: Summary) -> float:
+    """The largest magnitude among the finite elements."""
+    return float(max(-(summary.min or 0), summary.max or 0))
+
+
 def _has_mask(summary: Summary) -> bool:
     least = summary.min or 0
     return least <= _SURELY_A_MASK or _FLOAT16_MASK[0] <= least <= _FLOAT16_MASK[1]
 
 
-def _relative(absolute: float, target_norm: float, reference_norm: float, exact: bool) -> Difference:
-    norm = reference_norm or target_norm
-    return Difference(absolute / norm if norm and math.isfinite(norm) else float(absolute > 0), absolute, exact=exact)
+def is_reshaped(a: Content, b: Content) -> bool:
+    """Whether their shapes differ by more than dimensions of size 1."""
+    mine, theirs = a.line, b.line
+    return mine.shape != theirs.shape and bool(mine.dtype and theirs.dtype) and _squeezed(mine) != _squeezed(theirs)
 
 
-class Differences:
-    """Remembers its answers, and what it could not read."""
+class Distances:
+    """Measures each pair of values once. Two shapes with as many elements are compared in row-major order."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Content, Content], Difference | None] = {}
-        self.problems: dict[str, None] = {}
+        self.problems: dict[str, None] = {}  # why some values could not be read, or not be trusted
+        self.loss_scales: dict[Content, float] = {}  # the gradients that may carry a loss scale, with its size
+        self._known: dict[tuple[Content, Content], Distance | None] = {}
 
-    def between(self, target: Content, reference: Content) -> Difference | None:
+    def between(self, target: Content, reference: Content) -> Distance | None:
         """None where the dumps cannot tell."""
         key = target, reference
         if key not in self._known:
             self._known[key] = self._measure(target, reference)
         return self._known[key]
 
-    def _measure(self, target: Content, reference: Content) -> Difference | None:
-        mine, theirs = target.line, reference.line
-        if mine.shape != theirs.shape and mine.dtype and theirs.dtype and _squeezed(mine) != _squeezed(theirs):
-            return _special("shape")
-        if _is_mask_in_two_forms(target, reference) or _is_mask_in_two_forms(reference, target):
+    def divide_out(self, loss_scales: dict[Content, float]) -> None:
+        self.loss_scales = loss_scales
+        self._known = {key: known for key, known in self._known.items() if loss_scales.keys().isdisjoint(key)}
+
+    def factors(self, target: Content, reference: Content) -> tuple[float, float]:
+        """What to multiply each by. Backward also computes values from activations alone, which carry no scale."""
+        mine, theirs = self.loss_scales.get(target, 1.0), self.loss_scales.get(reference, 1.0)
+        a, b = target.summary.norm, reference.summary.norm
+        if mine == theirs or (a and b and abs(math.log(a / b)) < abs(math.log(a / b * theirs / mine))):
+            return 1.0, 1.0
+        return 1 / mine, 1 / theirs
+
+    def of_rows(self, target: Content, reference: Content, rows: NDArray[np.bool_]) -> Distance | None:
+        """Over the chosen rows alone, which make up the leading dimensions. None unless both tensors were saved."""
+        return self._from_tensors(target, reference, self.factors(target, reference), rows)
+
+    def of_updates(self, before: tuple[Content, Content], after: tuple[Content, Content]) -> Distance | None:
+        """Between the two runs' `after - before`. Sketches are linear, so theirs give that too."""
+        contents = before[0], after[0], before[1], after[1]
+        if len({content.size for content in contents}) > 1 or any(content.borrowed for content in contents):
             return None
+        tensors = self._elements(*contents)
+        squares = np.zeros(3)
+        if tensors is not None:
+            for start in range(0, tensors[0].size, CHUNK):
+                a, b, c, d = (each.chunk(start) for each in tensors)
+                with np.errstate(invalid="ignore"):
+                    squares += _squares(np.nan_to_num(b - a), np.nan_to_num(d - c), False, 1.0)
+        else:
+            sketches = [vector for content in contents if (vector := sketch_vector(content.summary)) is not None]
+            if len(sketches) < 4:
+                return None
+            squares += _squares(sketches[1] - sketches[0], sketches[3] - sketches[2], False, 1.0)
+        absolute, target_norm, reference_norm = map(math.sqrt, squares)
+        return Distance(absolute, target_norm, reference_norm, exact=tensors is not None)
+
+    def _measure(self, target: Content, reference: Content) -> Distance | None:
+        mine, theirs = target.line, reference.line
+        if mine.shape != theirs.shape and is_reshaped(target, reference) and target.size != reference.size:
+            return OTHER_SHAPE
+        factors = self.factors(target, reference) if self.loss_scales else (1.0, 1.0)
         if target.borrowed or reference.borrowed:
             if target.base and reference.base and _same_window(target, target.base, reference, reference.base):
                 return self.between(target.base, reference.base)
-            return self._from_tensors(target, reference)
+            return self._from_tensors(target, reference, factors)
         a, b = target.summary, reference.summary
         if a.fingerprint is not None and a.fingerprint == b.fingerprint and mine.dtype == theirs.dtype:
             return IDENTICAL
-        if has_only_statistics(a) or has_only_statistics(b):
-            self.problems[ONLY_STATISTICS_GAP] = None
-            return _from_statistics(target, reference)
+        if a.reason is not None or b.reason is not None:
+            if has_only_statistics(a) or has_only_statistics(b):
+                self.problems[ONLY_STATISTICS_GAP] = None
+                return _from_statistics(target, reference)
         if a.nan_count is None or b.nan_count is None:
             bits_differ = a.fingerprint is not None and b.fingerprint is not None and mine.dtype == theirs.dtype
-            return Difference(1.0, 1.0) if bits_differ else None
-        if _nonfinite_differs(a, b):
-            return _special("nonfinite")
-        if a.left_out != b.left_out and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
-            return _special("mask")
-        return _of_huge_negatives(a, b) or self._from_tensors(target, reference) or _from_sketches(target, reference)
+            return Distance(1.0, 1.0, 1.0) if bits_differ else None
+        if _is_mask_in_two_forms(target, reference) or _is_mask_in_two_forms(reference, target):
+            return None
+        if a.left_out is not None or b.left_out is not None or a.inf_count != b.inf_count or a.nan_count != b.nan_count:
+            if _nonfinite_differs(a, b):
+                return _SPECIAL[Special.NONFINITE]
+            if a.left_out != b.left_out and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
+                return _SPECIAL[Special.MASK]
+            if (found := _of_huge_negatives(a, b)) is not None:
+                return found
+        return self._from_tensors(target, reference, factors) or _from_sketches(target, reference, factors)
 
-    def _from_tensors(self, target: Content, reference: Content) -> Difference | None:
-        if not (target.saved and reference.saved):
+    def _elements(self, *contents: Content) -> list[Elements] | None:
+        if not all(content.saved for content in contents):
             return None
         try:
-            a, b = elements(target), elements(reference)
+            found = [each for content in contents if (each := elements(content)) is not None]
         except DumpError as error:
             self.problems[str(error)] = None
             return None
-        if a is None or b is None or a.size != b.size:
+        return found if len(found) == len(contents) and len({each.size for each in found}) == 1 else None
+
+    def _from_tensors(
+        self, target: Content, reference: Content, factors: tuple[float, float], rows: NDArray[np.bool_] | None = None
+    ) -> Distance | None:
+        if not target.saved or (tensors := self._elements(target, reference)) is None:
             return None
+        a, b = tensors if rows is None else (each.rows(rows) for each in tensors)
         masks = _has_mask(target.summary) or _has_mask(reference.summary)
         # Squares of float64 values can overflow or vanish, so they are taken in units of the largest value.
-        unit = 1.0 if masks else max(_largest(target.summary), _largest(reference.summary)) or 1.0
-        squares = np.zeros(3)
+        peak = 0.0 if masks else max(largest(target.summary) * factors[0], largest(reference.summary) * factors[1])
+        squares, worst = np.zeros(3), 0.0
         for start in range(0, a.size, CHUNK):
-            squares += _squares(a.chunk(start), b.chunk(start), masks, unit)
+            x, y = a.chunk(start) * factors[0], b.chunk(start) * factors[1]
+            squares += _squares(x, y, masks, peak or 1.0)
+            with np.errstate(invalid="ignore", over="ignore"):
+                worst = np.fmax.reduce(np.abs(x - y), initial=worst) if peak else 0.0
         if math.isnan(squares[0]):
-            return _special("nonfinite")
-        absolute, target_norm, reference_norm = (math.sqrt(square) * unit for square in squares)
-        if is_discrete(target.line.dtype) and target.line.dtype == reference.line.dtype and not target.borrowed:
-            absolute = max(absolute, 1.0)  # the fingerprints differ, though float64 may not show it
-        return _relative(absolute, target_norm, reference_norm, exact=True)
+            return _SPECIAL[Special.NONFINITE]
+        absolute, target_norm, reference_norm = (math.sqrt(square) * (peak or 1.0) for square in squares)
+        same_dtype = target.line.dtype == reference.line.dtype
+        if is_discrete(target.line.dtype) and same_dtype and not (target.borrowed or reference.borrowed):
+            absolute = max(absolute, float(rows is None))  # the fingerprints differ, though float64 may not show it
+        return Distance(absolute, target_norm, reference_norm, float(worst) / peak if peak else 0.0, exact=True)
 
 
 def _is_mask_in_two_forms(boolean: Content, additive: Content) -> bool:
@@ -137,10 +233,6 @@ def _same_window(a: Content, a_base: Content, b: Content, b_base: Content) -> bo
     )
 
 
-def _largest(summary: Summary) -> float:
-    return float(max(abs(summary.min or 0), abs(summary.max or 0)))
-
-
 def _nonfinite_differs(a: Summary, b: Summary) -> bool:
     """-inf on one side may stand for a finite mask on the other, if it stands in the same places."""
     if a.nan_count != b.nan_count:
@@ -150,12 +242,12 @@ def _nonfinite_differs(a: Summary, b: Summary) -> bool:
     return a.inf_count != b.inf_count or (bool(a.nan_count or a.inf_count) and not (a.masked_count or b.masked_count))
 
 
-def _of_huge_negatives(a: Summary, b: Summary) -> Difference | None:
+def _of_huge_negatives(a: Summary, b: Summary) -> Distance | None:
     """Masks of different sizes mean the same. But with nothing beside them, varying values are data."""
-    if a.sketch_norm or b.sketch_norm or a.min == a.max or not (a.max and b.max and a.norm and b.norm):
+    if a.sketch_norm or b.sketch_norm or (a.min == a.max and b.min == b.max) or not (a.max and b.max and a.norm and b.norm):
         return None
-    found = _relative(abs(a.norm - b.norm), a.norm, b.norm, exact=False)
-    return found if _has_mask(a) and _has_mask(b) and found.error > 0.02 else None
+    found = Distance(abs(a.norm - b.norm), a.norm, b.norm)
+    return found if _has_mask(a) and _has_mask(b) and found.symmetric > 0.02 else None
 
 
 def _is_one_sided(a: Summary, b: Summary) -> bool:
@@ -179,45 +271,73 @@ def _squares(a: NDArray[np.float64], b: NDArray[np.float64], masks: bool, unit: 
         return [float(np.einsum("i,i->", each, each)) for each in (a - b, a, b)]
 
 
-def _from_statistics(target: Content, reference: Content) -> Difference | None:
+def _from_statistics(target: Content, reference: Content) -> Distance | None:
     """A lower bound. The other tool sums in the tensor's own dtype, so that much proves nothing."""
     a, b, size = target.summary, reference.summary, target.size
     if a.nan_count is None or b.nan_count is None:
         return None
     if bool(a.nan_count) != bool(b.nan_count):
-        return _special("nonfinite")
+        return _SPECIAL[Special.NONFINITE]
     if a.nan_count or _has_mask(a) or _has_mask(b) or (a.inf_count and b.inf_count):
         return None
     if a.inf_count or b.inf_count:
-        return _special("nonfinite")
+        return _SPECIAL[Special.NONFINITE]
     rough = (UNITS.get(each.line.dtype, 0.0) for each in (target, reference) if has_only_statistics(each.summary))
     slack = 2 * max(rough) + _SUMMING_ERROR * math.sqrt(1 + size / 2**16)
-    norm = b.norm or a.norm or max(_largest(b), _largest(a)) * math.sqrt(size)
+    norm = b.norm or a.norm or max(largest(b), largest(a)) * math.sqrt(size)
     bounds = [abs(x - y) for x, y in ((a.min, b.min), (a.max, b.max)) if x is not None and y is not None]
     for x, y, weight in ((a.norm, b.norm, 1.0), (a.mean, b.mean, math.sqrt(size))):
         if x is not None and y is not None:
             bounds.append(abs(x - y) * weight - slack * norm)
-    return _relative(max(0.0, *bounds), norm, norm, exact=False) if bounds else None
+    return Distance(max(0.0, *bounds), a.norm or norm, norm) if bounds else None
 
 
-def _from_sketches(target: Content, reference: Content) -> Difference | None:
+def _from_sketches(target: Content, reference: Content, factors: tuple[float, float]) -> Distance | None:
     a, b = target.summary, reference.summary
-    distance = sketch_distance(a, b)
-    if distance is None:
+    if a.sketch is None or b.sketch is None:
         return None
+    x, y = factors
+    distance = sketch_distance(a, b) if x == y else float(np.linalg.norm(_sums(a) * x - _sums(b) * y))
+    assert distance is not None
     if is_discrete(target.line.dtype) and is_discrete(reference.line.dtype):
         if target.line.dtype == reference.line.dtype and a.fingerprint and b.fingerprint:
             distance = max(distance, 1.0)
         elif distance <= SKETCH_FLOOR * scale(b) and (a.min, a.max) == (b.min, b.max):
             distance = 0.0
-    if (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
-        return _relative(distance, a.sketch_norm or 0.0, b.sketch_norm or 0.0, exact=False)
+    if (a.masked_count or b.masked_count) and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
+        return Distance(distance, (a.sketch_norm or 0.0) * x, (b.sketch_norm or 0.0) * y)
     # The statistics bound the distance from below. They also see what the sketch leaves out.
-    bound = max(abs((x or 0) - (y or 0)) for x, y in ((a.norm, b.norm), (a.min, b.min), (a.max, b.max)))
-    by_statistics = _relative(bound, a.norm or 0.0, b.norm or 0.0, exact=False)
-    if (a.norm or b.norm) and not (a.sketch_norm or b.sketch_norm) and by_statistics.error < 0.1:
+    mine, theirs = (a.norm or 0.0) * x, (b.norm or 0.0) * y
+    worst = max(abs((a.min or 0) * x - (b.min or 0) * y), abs((a.max or 0) * x - (b.max or 0) * y))
+    bound = max(abs(mine - theirs), worst)
+    if (mine or theirs) and not (a.sketch_norm or b.sketch_norm) and bound < 0.1 * max(mine, theirs):
         return None  # all of it is too large for the sketch, and statistics alone cannot pass it
     if a.left_out != b.left_out:  # an element that rounding moved over the mask limit counts in full
         crossed = max(1, abs(a.masked_count - b.masked_count), (a.masked_count + b.masked_count) // 50)
-        distance = math.sqrt(max(0.0, distance**2 - 4 * crossed * MASK_BELOW**2))
-    return _relative(max(distance, bound), a.norm or 0.0, b.norm or 0.0, exact=False)
+        distance = math.sqrt(max(0.0, distance**2 - 4 * crossed * (MASK_BELOW * max(x, y)) ** 2))
+    return Distance(max(distance, bound), mine, theirs, worst and worst / max(largest(a) * x, largest(b) * y))
+
+
+def _sums(summary: Summary) -> NDArray[np.float64]:
+    vector = sketch_vector(summary)
+    assert vector is not None
+    return vector
+
+
+def constant_factor(target: Content, reference: Content, unexplained: float) -> float | None:
+    """The factor that turns the reference into the target, if it leaves at most this share of the error."""
+    a, b = sketch_vector(target.summary), sketch_vector(reference.summary)
+    return None if a is None or b is None or target.size < 4 else factor_between(a, b, unexplained)
+
+
+def factor_between(a: NDArray[np.float64], b: NDArray[np.float64], unexplained: float) -> float | None:
+    """The same, for two sketches."""
+    if not b.any():
+        return None
+    factor = float(a @ b / (b @ b))
+    return factor if np.linalg.norm(a - factor * b) < unexplained * np.linalg.norm(a - b) else None
+
+
+def is_dominated(content: Content) -> bool:
+    """Whether a few elements make up its norm, so that its relative error says little about the others."""
+    return largest(content.summary) > (content.summary.norm or math.inf) / 4

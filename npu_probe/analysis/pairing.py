@@ -1,178 +1,243 @@
 """Pairs the records of two steps by structure: root call, module path, call order, then operator sequence."""
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from npu_probe.analysis.align.compiled import in_graph, name_ports, pair_loose_regions
-from npu_probe.analysis.align.stages import is_described, is_stage, match_ports
-from npu_probe.analysis.distance import Differences
-from npu_probe.analysis.op_kinds import base_name, is_transparent
+from npu_probe.analysis.calls import in_graph, is_transparent
+from npu_probe.analysis.distance import Distances
+from npu_probe.analysis.ports import Port, pair_ports
 from npu_probe.analysis.sequences import align
+from npu_probe.numerics.operators import base_name
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 
 
+@dataclass(eq=False, slots=True)
+class Pair:
+    """A call of the target, the reference's call that stands for it, and their values side by side."""
+
+    target: Record
+    reference: Record
+    inputs: list[Port]
+    outputs: list[Port]
+    certain: bool  # they are the same call; otherwise they only look alike, among others that differ
+    same_operators: bool = False  # of two module calls: both compute, and by the same operators
+
+
 @dataclass
-class Scope:
+class Pairing:
+    pairs: dict[Record, Pair] = field(default_factory=dict)  # by the target's record
+    roots: dict[int, int] = field(default_factory=dict)  # the numbers of the root calls that pair
+    # By the target's module call: the operators that only the reference's call runs.
+    reference_operators: dict[Record, list[Record]] = field(default_factory=dict)
+    compiled: bool = False  # one of the runs has records from inside compiled graphs
+
+
+@dataclass
+class _Scope:
     """One call of a module in one phase: its own record, and the operators directly inside it."""
 
     module: Record | None = None
     ops: list[Record] = field(default_factory=list)
 
 
-@dataclass
-class Pairing:
-    sure: dict[Record, Record] = field(default_factory=dict)  # target to reference
-    likely: dict[Record, Record] = field(default_factory=dict)  # in a scope whose insides differ
-    even: set[Record] = field(default_factory=set)  # module records whose operators all have partners
-    unpaired_reference_ops: dict[Record, list[Record]] = field(default_factory=dict)  # by the target's module record
-    compiled: bool = False  # one of the runs has records from inside compiled graphs
+_ScopeKey = tuple[int | None, str, str | None]  # root call, phase, module path (None outside every module)
+_Root = tuple[int, str, list[Value]]  # its number, the model's path, and its inputs
 
 
-ScopeKey = tuple[int | None, str, str | None]  # root call, phase, module path (None outside every module)
+def pair_records(target: Sequence[Record], reference: Sequence[Record], distances: Distances) -> Pairing:
+    pairing = Pairing(roots=_pair_roots(target, reference, distances))
+    pairing.compiled = any(in_graph(record) for side in (target, reference) for record in side if record.line.flags)
 
+    def add(mine: Record, theirs: Record, certain: bool) -> Pair:
+        pair = pairing.pairs[mine] = Pair(mine, theirs, *pair_ports(mine, theirs, distances), certain)
+        return pair
 
-def pair_records(target: Sequence[Record], reference: Sequence[Record]) -> Pairing:
-    pairing = Pairing()
-    roots = _pair_roots(target, reference)
-    theirs = _scopes(reference)
+    their_scopes = _scopes(reference)
     for (root, phase, path), scopes in _scopes(target).items():
-        if root is not None and root not in roots:
+        if root is not None and root not in pairing.roots:
             continue
-        their_root = None if root is None else roots[root]
-        others = theirs.get((their_root, phase, path))
+        their_root = None if root is None else pairing.roots[root]
+        others = their_scopes.get((their_root, phase, path))
         if others is None and phase == "recomputed":  # it must give what the forward pass gave
-            others = theirs.get((their_root, "forward", path))
+            others = their_scopes.get((their_root, "forward", path))
             others = others if others and len(others) == len(scopes) == 1 else None
-        for mine, other in _pair_scopes(scopes, others or []):
-            _pair_inside(mine, other, pairing)
-    by_name = {record.name: record for record in reference if record.kind in ("value", "metric")}
-    pairing.sure |= {r: by_name[r.name] for r in target if r.kind in ("value", "metric") and r.name in by_name}
-    for record, partner in pairing.sure.items():
-        if record.line.kind == "module" and (is_stage(record) or is_described(record)):
-            match_ports(record, partner)
-    if any(map(in_graph, (*target, *reference))):
-        _pair_compiled(target, reference, pairing)
+        for mine, theirs in _pair_scopes(scopes, others or []):
+            operators, alone, same_computation = _pair_operators(mine.ops, theirs.ops)
+            for each in operators:
+                add(*each)
+            if mine.module is not None and theirs.module is not None:
+                pair = add(mine.module, theirs.module, len(scopes) == len(others or ()))
+                pair.same_operators = same_computation and not all(is_transparent(op) for op in mine.ops)
+                if alone:
+                    pairing.reference_operators[mine.module] = alone
+    for saved in _pair_saved(target, reference, pairing.roots):
+        add(*saved, True)
+    if pairing.compiled:
+        paired = {*pairing.pairs, *(pair.reference for pair in pairing.pairs.values())}
+        loose = [[r for r in s if r.kind == "op" and r.call is None and r not in paired] for s in (target, reference)]
+        for region, operator in _pair_loose_regions(loose[0], loose[1], distances):
+            add(region, operator, True)
+        for region, operator in _pair_loose_regions(loose[1], loose[0], distances):
+            add(operator, region, True)
     return pairing
 
 
-def _pair_compiled(target: Sequence[Record], reference: Sequence[Record], pairing: Pairing) -> None:
-    pairing.compiled, differences = True, Differences()
-    for mine, other in pairing.sure.items():
-        if mine.kind == "module" and mine.phase == "forward" and (in_graph(mine) or in_graph(other)):
-            name_ports(mine, other, differences)
-    paired = {*pairing.sure, *pairing.sure.values()}
-    ours, theirs = (
-        [r for r in side if r.kind == "op" and r.call is None and r not in paired] for side in (target, reference)
-    )
-    pairing.sure.update(pair_loose_regions(ours, theirs, differences))
-    pairing.sure.update((mine, region) for region, mine in pair_loose_regions(theirs, ours, differences))
-
-
-def pair_values(target: Sequence[Value], reference: Sequence[Value]) -> Iterator[tuple[Value, Value | None]]:
-    """By argument path. Where the paths differ, as between `output` and `output.0`, by order and shape."""
-    if [value.path for value in target] == [value.path for value in reference]:
-        return zip(target, reference, strict=True)
-    if not reference:
-        return ((value, None) for value in target)
-    by_path = dict(_numbered(reference))
-    partners = {value: by_path[path] for path, value in _numbered(target) if path in by_path}
-    if len(partners) < min(len(target), len(reference)):
-        mine = [value for value in target if value not in partners]
-        others = [value for value in reference if value not in partners.values()]
-        if [(v.shape, v.role) for v in mine] == [(v.shape, v.role) for v in others]:
-            partners |= zip(mine, others, strict=True)
-    return ((value, partners.get(value)) for value in target)
-
-
-def _numbered(values: Sequence[Value]) -> Iterator[tuple[tuple[str, int], Value]]:
-    """A module's argument and its buffer can have one name. The buffer is the later one, and is always there."""
-    seen: dict[str, int] = {}
-    for value in reversed(values):
-        seen[value.path] = seen.get(value.path, 0) + 1
-        yield (value.path, seen[value.path]), value
-
-
-def _scopes(records: Iterable[Record]) -> dict[ScopeKey, list[Scope]]:
-    calls: dict[ScopeKey, dict[Hashable, Scope]] = defaultdict(dict)
+def _scopes(records: Iterable[Record]) -> dict[_ScopeKey, list[_Scope]]:
+    calls: dict[_ScopeKey, dict[Hashable, _Scope]] = defaultdict(dict)
     for record in records:
         line = record.line
         if line.kind not in ("module", "op"):
             continue
-        phase = "recomputed" if record.recomputed else line.phase
-        key = (None, phase, None) if line.call is None else (line.root, phase, record.module)
-        scopes = calls[key]
-        scope = scopes.setdefault(line.call, Scope())
+        phase = "recomputed" if "recomputed" in line.flags else line.phase
+        scopes = calls[(None, phase, None) if line.call is None else (line.root, phase, record.module)]
+        if (scope := scopes.get(line.call)) is None:
+            scope = scopes[line.call] = _Scope()
         if line.kind == "op":
             scope.ops.append(record)
         elif scope.module is None:
             scope.module = record
         else:  # a graph that is kept can run backward again
-            scopes[line.call, line.id] = Scope(record)
-    return {key: list(scopes.values()) for key, scopes in calls.items()}
+            scopes[line.call, line.id] = _Scope(record)
+    return {key: _in_order(scopes, key[1] == "backward") for key, scopes in calls.items()}
 
 
-def _pair_roots(target: Sequence[Record], reference: Sequence[Record]) -> dict[int, int]:
-    """If one run has more root calls, such as warm-ups, their inputs tell which belong together."""
-    mine, theirs = (sorted({r.root for r in records if r.root is not None}) for records in (target, reference))
-    if len(mine) == len(theirs):
+def _in_order(scopes: dict[Hashable, _Scope], is_backward: bool) -> list[_Scope]:
+    """Backward calls can end in any order, so they take that of their forward calls, reversed."""
+    if not is_backward or len(scopes) < 2:
+        return list(scopes.values())
+    first = sorted((call for call in scopes if isinstance(call, int)), reverse=True)
+    return [scopes[call] for call in first] + [scope for call, scope in scopes.items() if not isinstance(call, int)]
+
+
+def _pair_roots(target: Sequence[Record], reference: Sequence[Record], distances: Distances) -> dict[int, int]:
+    """In order. If one run has more root calls, such as warm-ups, or threads made them, their inputs tell."""
+    mine, theirs = (sorted({r.line.root for r in side if r.line.root is not None}) for side in (target, reference))
+    threaded = len(mine) > 1 and any(
+        len({r.line.thread for r in side if r.line.phase == "forward" and not r.recomputed}) > 1
+        for side in (target, reference)
+    )
+    if len(mine) == len(theirs) and not threaded:
         return dict(zip(mine, theirs, strict=True))
-    a, b = _root_inputs(target), _root_inputs(reference)
-    keys = [
-        lambda root: tuple(value.fingerprint for value in root[1]),
-        lambda root: tuple(value.shape for value in root[1]),
-    ]
+    a, b = _roots(target, mine), _roots(reference, theirs)
+    if threaded:
+        return _nearest_roots(a, b, distances)
     # Backwards, because among calls that look alike the extra ones are warm-ups, which come first.
-    aligned = align([(n, a[n]) for n in reversed(mine)], [(n, b[n]) for n in reversed(theirs)], keys)
-    return {first[0]: second[0] for first, second, _ in aligned}
+    return {first[0]: second[0] for first, second, _ in align(a[::-1], b[::-1], [_root_bits, _root_shapes])}
 
 
-def _root_inputs(records: Iterable[Record]) -> dict[int, list[Value]]:
-    inputs: dict[int, list[Value]] = defaultdict(list)
+def _roots(records: Iterable[Record], numbers: list[int]) -> list[_Root]:
+    found: dict[int, _Root] = {}
     for record in records:
         if record.root is not None and record.call is not None and record.phase == "forward":
             given = [value for value in record.inputs if value.role == "activation" and value.fingerprint]
-            if (record.kind == "module" and record.parent is None) or not inputs[record.root]:
-                inputs[record.root] = given
-    return inputs
+            if record.kind == "module" and record.parent is None:
+                found[record.root] = record.root, record.module, given
+            elif record.root not in found or not found[record.root][2]:
+                found[record.root] = record.root, "", given
+    return [found.get(number, (number, "", [])) for number in numbers]
 
 
-def _pair_scopes(mine: list[Scope], theirs: list[Scope]) -> Iterable[tuple[Scope, Scope]]:
+def _root_bits(root: _Root) -> Hashable:
+    return root[1], tuple(value.fingerprint for value in root[2])
+
+
+def _root_shapes(root: _Root) -> Hashable:
+    return root[1], tuple(value.shape for value in root[2])
+
+
+def _nearest_roots(mine: list[_Root], theirs: list[_Root], distances: Distances) -> dict[int, int]:
+    """Threads serve requests in any order. Only the inputs choose, so a wrong result cannot find a better partner."""
+    pairs: dict[int, int] = {}
+    for key in (_root_bits, _root_shapes):
+        waiting: dict[Hashable, list[_Root]] = defaultdict(list)
+        taken = set(pairs.values())
+        for root in theirs:
+            if root[0] not in taken:
+                waiting[key(root)].append(root)
+        for root in mine:
+            if root[0] not in pairs and (others := waiting[key(root)]):
+                nearest = others[0] if key is _root_bits else min(others, key=lambda o: _apart(root[2], o[2], distances))
+                others.remove(nearest)
+                pairs[root[0]] = nearest[0]
+    return pairs
+
+
+def _apart(mine: Sequence[Value], theirs: Sequence[Value], distances: Distances) -> float:
+    found = (distances.between(a.content, b.content) for a, b in zip(mine, theirs, strict=True))
+    return sum(math.inf if distance is None else distance.symmetric for distance in found)
+
+
+def _pair_saved(
+    target: Sequence[Record], reference: Sequence[Record], roots: dict[int, int]
+) -> Iterable[tuple[Record, Record]]:
+    """By name and order, within the root call if threads have changed the order of those."""
+    reordered = list(roots.values()) != sorted(roots.values())
+    theirs: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in reversed(reference):
+        if record.line.kind in ("value", "metric"):
+            theirs[record.line.name or record.name, record.root if reordered else None].append(record)
+    for record in target if theirs else ():
+        root = roots.get(record.line.root) if reordered and record.line.root is not None else None
+        if record.line.kind in ("value", "metric") and (others := theirs[record.line.name or record.name, root]):
+            yield record, others.pop()
+
+
+def _pair_scopes(mine: list[_Scope], theirs: list[_Scope]) -> Iterable[tuple[_Scope, _Scope]]:
     if len(mine) == len(theirs):
         return zip(mine, theirs, strict=True)
     keys = [lambda s: _exact(s.module or s.ops[0]), lambda s: _shapes(s.module or s.ops[0]), lambda s: None]
     return ((first, second) for first, second, _ in align(mine, theirs, keys))
 
 
-def _pair_inside(mine: Scope, theirs: Scope, pairing: Pairing) -> None:
-    pairs = list(align(mine.ops, theirs.ops, [_exact, _shapes, _name]))
-    paired = {record for pair in pairs for record in pair[:2]}
-    unpaired = [op for op in (*mine.ops, *theirs.ops) if op not in paired]
-    same_computation = all(is_transparent(op) for op in unpaired)
-    for first, second, level in pairs:
-        same_line = level == 0 and first.origin is not None
-        sure = not unpaired or (not is_transparent(first) and (same_computation or same_line))
-        sure &= first.op != REGION or (level == 0 and first.arguments == second.arguments)
-        (pairing.sure if sure else pairing.likely)[first] = second
-    if mine.module is not None and theirs.module is not None:
-        pairing.sure[mine.module] = theirs.module
-        pairing.unpaired_reference_ops[mine.module] = [op for op in theirs.ops if op not in paired]
-        if pairs and same_computation:
-            pairing.even.add(mine.module)
+def _pair_operators(
+    mine: list[Record], theirs: list[Record]
+) -> tuple[list[tuple[Record, Record, bool]], list[Record], bool]:
+    """The pairs and how certain each is, the reference's other operators, and whether both compute alike."""
+    aligned = list(align(mine, theirs, [_exact, _shapes, _name]))
+    paired = {record for pair in aligned for record in pair[:2]}
+    unpaired = [op for op in (*mine, *theirs) if op not in paired] if len(paired) < len(mine) + len(theirs) else []
+    same_computation = all(map(is_transparent, unpaired))
+    mixed_lines = {op.origin.code for op in unpaired if op.origin and op.origin.code and not is_transparent(op)}
+    pairs = []
+    for first, second, level in aligned:
+        same_line = level == 0 and first.origin is not None and first.origin.code not in mixed_lines
+        certain = not unpaired or (not is_transparent(first) and (same_computation or same_line))
+        certain &= first.line.op != REGION or (level == 0 and first.line.arguments == second.line.arguments)
+        pairs.append((first, second, certain))
+    return pairs, [op for op in theirs if op not in paired] if unpaired else [], same_computation
+
+
+def _pair_loose_regions(
+    graph: Sequence[Record], eager: Sequence[Record], distances: Distances
+) -> Iterable[tuple[Record, Record]]:
+    """Outside every module no edge checks a region, so it takes the nearest result of its own source line."""
+    by_line: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in eager:
+        if record.op != REGION and record.outputs and record.code:
+            by_line[record.phase, record.code, record.outputs[0].shape].append(record)
+    for region in graph:
+        if region.op == REGION and region.phase == "forward" and region.outputs:
+            result = region.outputs[:1]
+            if others := by_line[region.phase, region.code, result[0].shape]:
+                partner = min(reversed(others), key=lambda other: _apart(result, other.outputs[:1], distances))
+                others.remove(partner)
+                yield region, partner
 
 
 def _name(record: Record) -> Hashable:
-    return base_name(record.op)
+    return base_name(record.line.op)
 
 
 def _shapes(record: Record) -> Hashable:
-    values = (*record.inputs, *record.outputs)
-    return base_name(record.op), record.line.node, tuple(value.content.line.shape for value in values)
+    shapes = [value.content.line.shape for value in (*record.inputs, *record.outputs)]
+    return base_name(record.line.op), record.line.node, tuple(shapes)
 
 
 def _exact(record: Record) -> Hashable:
     """The line's text rather than its number: the two runs may use different versions of a file."""
     origin = record.origin
-    return _shapes(record), origin and (os.path.basename(origin.file), origin.code or origin.line)
+    return _shapes(record), origin and (origin.file.rpartition(os.sep)[2], origin.code or origin.line)

@@ -3,31 +3,19 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from npu_probe.analysis.align.names import MapSource, ModuleMap
+from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.choice import Choice, Wanted, some
 from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.step_comparison import StepResult, compare_step
+from npu_probe.analysis.step_comparison import ComparedStep, StepResult, compare_step
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.loading import load
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Record
 
 Dump = str | os.PathLike[str] | Run
-
-
-class ComparedStep(NamedTuple):
-    step: int
-    rank: int
-    target: list[Record]
-    reference: list[Record]
-    result: StepResult
-
-    def pairs(self) -> Iterator[tuple[Record, Record | None]]:
-        theirs = {record.name: record for record in self.reference}
-        return ((record, theirs.get(self.result.pairs.get(record.name, ""))) for record in self.target)
 
 
 class Observer(Protocol):
@@ -37,7 +25,7 @@ class Observer(Protocol):
     def wants_more(self) -> bool:
         """Whether to go on after the verdict is known."""
 
-    def add(self, compared: ComparedStep) -> None: ...
+    def add(self, step: int, rank: int, compared: ComparedStep) -> None: ...
 
 
 @dataclass
@@ -121,19 +109,12 @@ class Steps:
 
     def _compare(self, rank: int, step: int, their_step: int, observers: Sequence[Observer]) -> StepResult:
         plan, their_rank = self._plan, self._plan.choice.ranks[rank]
-        mine, theirs = list(plan.target.records(step, rank)), list(plan.reference.records(their_step, their_rank))
         noise = None
         if plan.noise is not None:
-            noise = list(plan.noise.records(their_step, _noise_rank(plan.noise, rank, plan.choice)))
-        if plan.map is not None:
-            plan.map.apply(theirs, mine)
-            # A noise run may also be a healthy run of the target's model, and then it has the right names.
-            if noise and {record.module for record in noise} != {record.module for record in mine}:
-                plan.map.apply(noise, mine)
-        headers = plan.target.header(rank), plan.reference.header(their_rank)
-        result = compare_step(
-            mine, theirs, headers, self._drifts[rank], exact=plan.exact, noise=noise, detailed=bool(observers)
-        )
+            noise = view_of(plan.noise, their_step, _noise_rank(plan.noise, rank, plan.choice))
+        mine, theirs = view_of(plan.target, step, rank), view_of(plan.reference, their_step, their_rank)
+        compared = compare_step(mine, theirs, self._drifts[rank], exact=plan.exact, noise=noise, names=plan.map)
+        self._drifts[rank] = compared.drift
         for observer in observers:
-            observer.add(ComparedStep(step, rank, mine, theirs, result))
-        return result
+            observer.add(step, rank, compared)
+        return compared.result

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from npu_probe.storage.records import Record
+
 
 @dataclass(frozen=True)
 class Culprit:
@@ -23,6 +25,20 @@ class Culprit:
     detail: str
     code: str = ""  # the text of the source line
     parameter: str | None = None  # the one whose value, gradient or update is wrong
+
+
+def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:
+    place = (record.name, record.module, record.op, record.phase, record.step, record.rank, record.source)
+    return Culprit(*place, error, 0.0, cause, detail, record.code)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The smallest relative error that one module could have added and not have passed."""
+
+    typical: float = math.inf  # the median over the module calls
+    worst: float = math.inf  # infinite if a module's own results could not be compared
+    where: str = ""  # the module and phase of the worst
 
 
 @dataclass
@@ -98,6 +114,7 @@ class Comparison(Result):
     """The result of `compare`. Its verdict is "identical", "rounding", "diverged" or "inconclusive"."""
 
     coverage: Coverage = field(default_factory=Coverage)
+    resolution: Resolution = field(default_factory=Resolution)
     same_bits: bool = True  # of all values that were compared
     largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
     # For "target" and "reference": the options of a capture that would settle what statistics leave open.

@@ -1,103 +1,151 @@
-"""Compares one step of one rank."""
+"""Compares one step of one rank, in five stages: align, pair, measure, judge, explain."""
 
-from dataclasses import dataclass, field
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from npu_probe.analysis.across_ranks import Arising, arisings, unarrived
-from npu_probe.analysis.align.compiled import excuse_unseen
-from npu_probe.analysis.align.levels import shared_kinds
-from npu_probe.analysis.align.other_tools import ACROSS_TOOLS_NOTE, at_module_level, is_across_tools
-from npu_probe.analysis.align.stages import clobbered_inputs, drop_boundaries
-from npu_probe.analysis.blame import Blame
+from npu_probe.analysis import calls, gaps, rounding
+from npu_probe.analysis.absence import judge_absence
+from npu_probe.analysis.across_ranks import Arising, arisings
+from npu_probe.analysis.align.names import ModuleMap
+from npu_probe.analysis.align.passes import align_runs
+from npu_probe.analysis.align.view import View
+from npu_probe.analysis.blame import judge
 from npu_probe.analysis.causes import Explainer
 from npu_probe.analysis.coverage import count_coverage
-from npu_probe.analysis.distance import Differences
 from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.flow import Finding
-from npu_probe.analysis.judge import Judge, Judgement
-from npu_probe.analysis.last_views import unchecked_views
-from npu_probe.analysis.noise import measure_noise
-from npu_probe.analysis.padding import blind_row_noise
-from npu_probe.analysis.pairing import pair_records
-from npu_probe.analysis.precision import prevailing_dtype
+from npu_probe.analysis.measuring import Measured, Noise, measure, measure_noise
+from npu_probe.analysis.origins import origins
+from npu_probe.analysis.outcomes import Finding, Judgement, Kind
 from npu_probe.analysis.result import Coverage, Culprit
-from npu_probe.analysis.watches import WATCH_NOTE, set_watches_aside, stray_writes
-from npu_probe.numerics.dtypes import UNITS
-from npu_probe.storage.format import FORMAT_NAME, Header
-from npu_probe.storage.records import Record
+from npu_probe.analysis.stray_writes import stray_writes
+from npu_probe.storage.format import FORMAT_NAME
 
 
 @dataclass
 class StepResult:
-    culprits: list[Culprit]
-    coverage: Coverage
-    identical: bool
-    largest_error: float
-    gaps: list[str]
+    """What the verdict needs of one step. It holds no record, and can be sent between processes."""
+
     rank: int
-    arisings: list[Arising]  # one for each culprit
+    culprits: list[Culprit] = field(default_factory=list)
+    arisings: list[Arising] = field(default_factory=list)  # one for each culprit
+    coverage: Coverage = field(default_factory=Coverage)
+    same_bits: bool = True
+    largest_error: float = 0.0
+    gaps: list[str] = field(default_factory=list)
+    unchecked: str = ""  # why the first of the calls that `coverage` counts as uncovered is so
     notes: list[str] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)  # the target's records whose tensors would tell more
-    judgements: dict[str, Judgement] = field(default_factory=dict)  # by the name of the target's record
-    pairs: dict[str, str] = field(default_factory=dict)  # the names of the target's records, and their partners'
+    resolutions: dict[float, int] = field(default_factory=dict)  # how many module calls have each, to two digits
+    weakest: str = ""  # the module and phase with the largest of them
+    loss_scale: tuple[str, bool] | None = None  # a sentence, and whether this step divides the scale out
+
+
+class ComparedStep(NamedTuple):
+    """A step's result, with all that it rests on."""
+
+    measured: Measured
+    judgement: Judgement
+    result: StepResult
+    drift: Drift  # for the next step
 
 
 def compare_step(
-    target: list[Record],
-    reference: list[Record],
-    headers: tuple[Header, Header],
-    drift: Drift,
+    target: View,
+    reference: View,
+    past: Drift,
     *,
     exact: bool = False,
-    noise: list[Record] | None = None,
-    detailed: bool = False,
-) -> StepResult:
-    """With `exact`, the first differing bit is the culprit. `noise` is this step of a second healthy run.
+    noise: View | None = None,
+    names: ModuleMap | None = None,
+) -> ComparedStep:
+    """With `exact`, the first differing bit is the culprit. `noise` is this step of a second healthy run."""
+    if names is not None:
+        reference = names.apply(reference, target)
+        # A noise run may also be a healthy run of the target's model, and then it has the right names.
+        if noise and {record.module for record in noise.records} != {record.module for record in target.records}:
+            noise = names.apply(noise, target)
+    strays = stray_writes(target.records, reference.records)
+    normal = measure_noise(*align_runs(noise, reference)) if noise else {}
+    measured = measure(*align_runs(target, reference), normal, exact)
+    judgement, drift = judge(measured, past)
+    judge_absence(measured, judgement)
+    if not judgement.findings or _recomputes_alone(measured):
+        _look_from_reference(measured, judgement, past, normal)
+    findings, doubts = origins(judgement)
+    explainer = Explainer(measured, judgement, past)
+    culprits = _one_random({finding: explainer.explain(finding) for finding in findings})
+    drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
+    result = _summary(measured, judgement)
+    result.culprits = [*strays, *culprits.values()]
+    result.arisings = [Arising((0, 0, 0), False, False)] * len(strays)
+    result.arisings += arisings(measured.target.records, list(culprits), target.header)
+    result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
+    return ComparedStep(measured, judgement, result, drift)
 
-    Only with `detailed` does the result hold `judgements` and `pairs`.
-    """
-    (target, watches), (reference, their_watches) = set_watches_aside(target), set_watches_aside(reference)
-    strays = stray_writes(watches, their_watches) + clobbered_inputs(target, reference)
-    notes = [*drop_boundaries([*target, *reference]), *[WATCH_NOTE] * bool(watches or their_watches)]
-    dtypes = prevailing_dtype(target, headers[0]), prevailing_dtype(reference, headers[1])
-    if is_across_tools(headers):
-        target, reference = at_module_level(target, reference, headers)
-        notes.append(ACROSS_TOOLS_NOTE)
-    elif headers[0].config.get("level") != headers[1].config.get("level"):
-        target, reference = shared_kinds(target, headers[1]), shared_kinds(reference, headers[0])
-    pairing, differences = pair_records(target, reference), Differences()
-    dtype = max(dtypes, key=UNITS.__getitem__)
-    judge = Judge(dtype, exact, measure_noise(noise, reference) if noise else {}, detailed)
-    blame = Blame(pairing, differences, dtype, drift, judge, blind_row_noise(target, reference))
-    blame.run(target)
-    explainer = Explainer(pairing, differences, blame, dtypes)
-    partners = pairing.sure | pairing.likely
-    coverage = count_coverage(target, partners, blame.judged)
-    coverage.add(count_coverage(reference, set(partners.values()), {pairing.sure[each] for each in blame.judged}))
-    coverage.add(Coverage(total=(count := len(watches) + len(their_watches)), covered=count))
-    excuse_unseen(coverage, target, reference, blame.judged)
-    gaps = list(differences.problems)
-    gaps += [
-        f"{doubt.record.name} (step {doubt.record.step}) differs, but it may have read memory that was never written."
-        for doubt in judge.doubts
-        if doubt.record.parent is None or doubt.record.kind != "op"
-    ][:1]
-    reverse = {theirs: mine for mine, theirs in partners.items()}
-    gaps += [*unchecked_views(target, partners), *unchecked_views(reference, reverse)][:1]
-    gaps += [*unarrived(target), *unarrived(reference)][:1]
-    forward = [record for record in target if record.phase == "forward"]
-    final = [record for record in forward if record.kind == "module" and record.parent is None] or forward
-    errors = [blame.error_of(v.content) for r in final for v in r.outputs if blame.is_judged(v.content)]
-    culprits = _one_random({finding: explainer.explain(finding) for finding in judge.findings})
-    arisen = arisings(target, list(culprits), headers[0])
-    rank = headers[0].rank or 0
-    found, arisen = [*strays, *culprits.values()], [Arising((0, 0, 0), False, False)] * len(strays) + arisen
-    result = StepResult(found, coverage, blame.all_identical, max(errors, default=0.0), gaps, rank, arisen, notes)
-    if all(header.format == FORMAT_NAME for header in headers):  # the advice is to capture both again
-        result.unsettled = [record.name for record in judge.unsettled]
-    if detailed:
-        result.judgements = {record.name: judgement for record, judgement in judge.judgements.items()}
-        result.pairs = {mine.name: theirs.name for mine, theirs in partners.items()}
+
+def _recomputes_alone(measured: Measured) -> bool:
+    mine, theirs = (any(r.line.flags and r.recomputed for r in view.records) for view in measured.views)
+    return theirs and not mine
+
+
+def _look_from_reference(measured: Measured, judgement: Judgement, past: Drift, noise: Noise) -> None:
+    """The judge follows the target's dataflow. Where the reference's is another, a pass must hold from there too."""
+    paired = {pair.reference for pair in measured.pairing.pairs.values() if pair.certain}
+    lone = (r for r in measured.reference.records if r.line.kind == "op" and r not in paired)
+    if not any(not calls.is_transparent(r) and (r.parent is None or r.recomputed or calls.in_graph(r.parent)) for r in lone):
+        if not (measured.pairing.compiled or _recomputes_alone(measured)):
+            return
+    backwards = measure(measured.reference, measured.target, noise, measured.exact)
+    second, _ = judge(backwards, past)
+    is_second = bool(judgement.findings)
+    times = {record: time for time, record in enumerate(measured.target.records)}
+    for finding in (*second.findings, *second.doubts):
+        pair = backwards.pairing.pairs[finding.record]
+        if is_second and not finding.record.recomputed:
+            continue
+        mirrored = replace(finding, record=pair.reference, value=finding.other, other=finding.value)
+        mirrored.distance, mirrored.time = finding.distance.swapped(), times[pair.reference]
+        mirrored.subject = finding.record if finding.record.recomputed else None
+        (judgement.doubts if finding.doubt else judgement.findings).append(mirrored)
+
+
+def _summary(measured: Measured, judgement: Judgement) -> StepResult:
+    views = measured.views
+    coverage, unchecked = count_coverage(measured, judgement)
+    result = StepResult(measured.target.header.rank or 0, coverage=coverage)
+    outcomes = (*(o for key, o in judgement.outcomes.items() if all(key)), *judgement.plain.values())
+    result.same_bits = all(outcome.kind is Kind.EQUAL for outcome in outcomes)
+    result.largest_error = _largest_error(measured, judgement)
+    result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]
+    for side, record in unchecked[:1]:
+        is_paired = any(record is (pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values())
+        if not (is_paired and (judgement.findings or judgement.doubts)):
+            result.unchecked = gaps.of_call(record, views[side], ("target", "reference")[side], is_paired)
+    result.notes = list(dict.fromkeys(note for view in views for note in view.notes))
+    if all(view.header.format == FORMAT_NAME for view in views):  # the advice is to capture both again
+        result.unsettled = [record.name for record in judgement.unsettled]
+    least = rounding.allowance(rounding.Expected("", measured.precision.unit, rounding.FORWARD_MARGIN))[0]
+    resolutions = judgement.resolutions or {("", None, "forward"): least}
+    result.resolutions = Counter(map(_rounded_up, resolutions.values()))
+    module, _, phase = max(resolutions, key=resolutions.__getitem__)
+    result.weakest = f"{module or 'the top level'} ({phase})"
+    if (scale := measured.loss_scale) is not None:
+        result.loss_scale = scale.sentence, scale.confirmed
     return result
+
+
+def _rounded_up(number: float) -> float:
+    return number if number == math.inf else float(f"{number * 1.05:.2g}")
+
+
+def _largest_error(measured: Measured, judgement: Judgement) -> float:
+    forward = [pair for pair in measured.pairing.pairs.values() if pair.target.line.phase == "forward"]
+    final = [pair for pair in forward if pair.target.line.kind == "module" and pair.target.parent is None] or forward
+    ports = ((a, b) for pair in final for a, b in pair.outputs if a and b)
+    compared = ((a, b) for a, b in ports if (o := judgement.outcome(a, b)).kind is not Kind.UNCHECKED and o.allowed < math.inf)
+    return max((min(d.error, judgement.outcome(a, b).error * 2) for a, b in compared if (d := measured.distances.between(a.content, b.content))), default=0.0)
 
 
 def _one_random(culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:

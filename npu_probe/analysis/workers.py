@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import msgspec
 
+from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.drift import Drift
 from npu_probe.analysis.step_comparison import StepResult, compare_step
 from npu_probe.interop.loading import load
@@ -39,8 +40,9 @@ class Ranks:
         mine, theirs = self._target, self._reference
         for rank, other in self._pairs.items():
             if step in mine.steps_of(rank) and step in theirs.steps_of(other):
-                headers, drift = (mine.header(rank), theirs.header(other)), self._drifts[rank]
-                yield compare_step(list(mine.records(step, rank)), list(theirs.records(step, other)), headers, drift)
+                compared = compare_step(view_of(mine, step, rank), view_of(theirs, step, other), self._drifts[rank])
+                self._drifts[rank] = compared.drift
+                yield compared.result
 
 
 class Workers:

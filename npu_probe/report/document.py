@@ -22,7 +22,7 @@ from npu_probe.report import monitored
 from npu_probe.report import parts as limits
 from npu_probe.report.banner import Verdict, banner, culprit_findings, remarks
 from npu_probe.report.parts import Parts
-from npu_probe.report.verdict import coverage_text, headline
+from npu_probe.report.verdict import coverage_text, headline, resolution_text
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
@@ -47,6 +47,8 @@ def write_comparison(
             parts.finish(result.culprits, compared=True)
             view, notes = _CALLS, _limits(parts, sum(map(len, plan.choice.steps.values())))
         facts = [("Paired", coverage_text(result.coverage))] if result.coverage.total else []
+        if not result.culprits and (resolved := resolution_text(result.resolution)):
+            facts.append(("Resolves", resolved))
         facts += remarks(result.gaps, [*result.notes, *notes])
         runs = {"Target": plan.target, "Reference": plan.reference} | ({"Noise": plan.noise} if plan.noise else {})
         verdict = Verdict(result.verdict, headline(result), culprit_findings(result.culprits, compared=True), facts)

@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from npu_probe.analysis.distance import scale
-from npu_probe.analysis.pairing import pair_values
-from npu_probe.analysis.plan import ComparedStep
+from npu_probe.analysis.distance import Distances, scale
+from npu_probe.analysis.outcomes import Kind, Outcome
+from npu_probe.analysis.pairing import Pair
+from npu_probe.analysis.ports import Port
 from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.step_comparison import ComparedStep
 from npu_probe.analysis.tables.elementwise import Measures
-from npu_probe.analysis.tables.rows import Distances, call_result
+from npu_probe.analysis.tables.rows import Details, ports_of, target_calls
 from npu_probe.report.pictures import Picture, picture
 from npu_probe.storage.lines import encode
 from npu_probe.storage.records import Content, Record, Value
@@ -46,7 +48,7 @@ _FIELDS = {
 
 class Call(NamedTuple):
     record: Record
-    partner: Record | None
+    pair: Pair | None
     state: str
     height: float | None  # in the plot: the error, or with no reference the norm
     allowed: float | None = None
@@ -67,16 +69,16 @@ class Parts:
     def wants_more(self) -> bool:
         return self._records < MOST_RECORDS
 
-    def add(self, compared: ComparedStep) -> None:
-        found = {each.name: each for each in compared.result.culprits if compared.step <= self._diverged_in}
+    def add(self, step: int, rank: int, compared: ComparedStep) -> None:
+        found = {each.name: each for each in compared.result.culprits if step <= self._diverged_in}
         if found:
-            self._diverged_in = compared.step
+            self._diverged_in = step
         if found or self.wants_more:
-            calls = [_compared_call(compared, *pair, found.get(pair[0].name)) for pair in compared.pairs()]
-            self._write_part(compared.step, compared.rank, calls)
+            calls = [_compared_call(*each, found.get(each[0].name)) for each in target_calls(compared)]
+            self._write_part(step, rank, calls, compared.measured.distances)
 
     def add_alone(self, step: int, rank: int, records: Iterable[Record], origins: Collection[str]) -> None:
-        self._write_part(step, rank, [_lone_call(record, record.name in origins) for record in records])
+        self._write_part(step, rank, [_lone_call(record, record.name in origins) for record in records], Distances())
 
     def finish(self, culprits: Sequence[Culprit], compared: bool) -> None:
         self._write_block()
@@ -111,9 +113,9 @@ class Parts:
         self._pictures += 1
         return divmod(self._pictures - 1, _PICTURES_IN_BLOCK)
 
-    def _write_part(self, step: int, rank: int, calls: list[Call]) -> None:
+    def _write_part(self, step: int, rank: int, calls: list[Call], distances: Distances) -> None:
         if calls:
-            write_packed(self._file, f"part-{len(self.places)}", encode(_Part(calls, self).data()))
+            write_packed(self._file, f"part-{len(self.places)}", encode(_Part(calls, self, distances).data()))
             self.places.append((step, rank))
             self._records += len(calls)
 
@@ -132,11 +134,12 @@ def write_packed(file: BinaryIO, name: str, data: bytes) -> None:
     file.write(b'<script type="application/gzip" id="%s">%s</script>\n' % (name.encode(), packed))
 
 
-def _compared_call(compared: ComparedStep, record: Record, partner: Record | None, culprit: Culprit | None) -> Call:
-    error, allowed = compared.result.judgements.get(record.name, (None, None))
+def _compared_call(record: Record, pair: Pair | None, outcome: Outcome, culprit: Culprit | None) -> Call:
+    is_judged = outcome.kind is not Kind.UNCHECKED
+    error, allowed = (outcome.error, outcome.allowed) if is_judged else (None, None)
     if culprit is not None:
-        return Call(record, partner, "culprit", error or culprit.error, allowed)
-    return Call(record, partner, call_result(compared, record), error, allowed)
+        return Call(record, pair, "culprit", error or culprit.error, allowed)
+    return Call(record, pair, outcome.kind.value, error, allowed)
 
 
 def _lone_call(record: Record, is_origin: bool) -> Call:
@@ -147,10 +150,10 @@ def _lone_call(record: Record, is_origin: bool) -> Call:
 
 
 class _Part:
-    def __init__(self, calls: list[Call], parts: Parts) -> None:
+    def __init__(self, calls: list[Call], parts: Parts, distances: Distances) -> None:
         self._calls, self._parts = calls, parts
-        self._places: dict[Record | None, int] = {call.record: at for at, call in enumerate(calls)}
-        self._distances = Distances()
+        self._places: dict[str | None, int] = {call.record.name: at for at, call in enumerate(calls)}
+        self._distances = Details(distances)
         self._texts: dict[str | None, int] = {}
         self._contents: dict[Content, int] = {}
         self._consumers: dict[Content, dict[int, None]] = defaultdict(dict)
@@ -166,9 +169,9 @@ class _Part:
         return {"calls": calls, "texts": list(self._texts), "values": self._values, "consumers": consumers}
 
     def _row(self, call: Call) -> list[Any]:
-        record, partner = call.record, call.partner
+        record, partner = call.record, call.pair and call.pair.reference
         for value in record.inputs:
-            self._consumers[value.content][self._places[record]] = None
+            self._consumers[value.content][self._places[record.name]] = None
         their_arguments = _arguments(partner) if partner and partner.line.arguments != record.line.arguments else None
         shared = (record.module, record.op, record.kind, record.phase, record.source or "", record.code)
         texts = (*shared, ", ".join(record.flags), _arguments(record), their_arguments)
@@ -176,14 +179,13 @@ class _Part:
             *(self._texts.setdefault(text, len(self._texts)) for text in texts),
             *(record.name, partner and partner.name, _STATES.index(call.state)),
             *(_number(call.height), _number(call.allowed)),
-            *(self._places.get(record.parent), self._places.get(record.forward)),
-            self._ports(call, record.inputs, partner.inputs if partner else []),
-            self._ports(call, record.outputs, partner.outputs if partner else []),
+            *(self._places.get(each and each.name) for each in (record.parent, record.forward)),
+            *(self._ports(call, ports) for ports in ports_of(record, call.pair)),
         ]
 
-    def _ports(self, call: Call, mine: list[Value], theirs: list[Value]) -> list[tuple[str, str, int]]:
+    def _ports(self, call: Call, ports: list[Port]) -> list[tuple[str, str, int]]:
         urgent = call.state == "culprit"
-        return [(v.path, v.role, self._value(v, other, urgent)) for v, other in pair_values(mine, theirs)]
+        return [(v.path, v.role, self._value(v, other, urgent)) for v, other in ports if v]
 
     def _value(self, value: Value, other: Value | None, urgent: bool) -> int:
         content = value.content
@@ -194,7 +196,7 @@ class _Part:
             self._values.append(
                 [
                     self._contents.setdefault(content, len(self._contents)),
-                    *(value.name, self._places.get(content.producer), _statistics(value), other and _statistics(other)),
+                    *(value.name, self._places.get(content.producer_name), _statistics(value), other and _statistics(other)),
                     *(basis, _number(error), list(map(_number, measures)) if basis == "tensors" else None),
                     self._parts.draw(value, None if basis == "same bits" else other, urgent),
                 ]

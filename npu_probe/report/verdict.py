@@ -2,7 +2,7 @@
 
 import math
 
-from npu_probe.analysis.result import Comparison, Coverage, Culprit
+from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
 
 _MOST_OTHERS = 4
 
@@ -21,6 +21,8 @@ def format_result(result: Comparison) -> str:
         lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")
     if result.coverage.total:
         lines.append(f"  paired    {coverage_text(result.coverage)}")
+    if not result.culprits and (resolved := resolution_text(result.resolution)):
+        lines.append(f"  resolves  {resolved}")
     lines += [f"  gap       {gap}" for gap in result.gaps]
     lines += [f"  note      {note}" for note in result.notes]
     return "\n".join(lines)
@@ -29,6 +31,15 @@ def format_result(result: Comparison) -> str:
 def coverage_text(coverage: Coverage) -> str:
     counts = f"{coverage.paired:,} of {coverage.total:,} calls in the two runs"
     return f"{counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered"
+
+
+def resolution_text(resolution: Resolution) -> str:
+    """What a comparison could have missed. Empty if that is not known."""
+    if not resolution.where:
+        return ""
+    worst = "any error" if math.isinf(resolution.worst) else format_error(resolution.worst)
+    typical = "any error" if math.isinf(resolution.typical) else format_error(resolution.typical)
+    return f"a module could add {typical} unnoticed as a rule, and {worst} at worst, in {resolution.where}"
 
 
 def _place(culprit: Culprit) -> str:

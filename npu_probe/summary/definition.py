@@ -66,6 +66,15 @@ def finish_sketch(pages: NDArray[np.float64], first_page: int) -> NDArray[np.flo
     return total
 
 
+def unsketched(sketch: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The elements of a tensor that has at most 64, each of which is alone in its bucket."""
+    values = sketch
+    for purposes in ((_Purpose.PAGE_SIGNS, _Purpose.PAGE_SHUFFLE), (_Purpose.ROW_SIGNS, _Purpose.ROW_SHUFFLE)):
+        (lanes,), (signs,) = _pattern(*purposes, 0, 1)
+        values = (values * signs)[np.argsort(lanes)]
+    return values
+
+
 def finish_fingerprint(sums: NDArray[np.int64], size: int) -> str:
     """The fingerprint of `size` bytes, from each block's sum of products and sum of words. Ignores extra blocks."""
     products, words = sums[: -(-size // BLOCK)].astype(np.uint64).T

@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 import npu_probe
+from npu_probe.analysis.align.view import view_of
+from npu_probe.analysis.coverage import call_outcome
 from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.outcomes import Kind
 from npu_probe.analysis.step_comparison import compare_step
 from tests.cases.workloads import Fn
 
@@ -34,9 +37,12 @@ def compare(dump):
     return compare
 
 
+def compared(target, reference, **options):
+    return compare_step(view_of(target, 0, 0), view_of(reference, 0, 0), Drift(), **options)
+
+
 def step(target, reference, **options):
-    headers = target.header(), reference.header()
-    return compare_step(list(target.records()), list(reference.records()), headers, Drift(), **options)
+    return compared(target, reference, **options).result
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -157,19 +163,18 @@ def test_exact_blames_the_first_bit_and_nothing_else(dump):
 def test_noise_run_raises_what_is_allowed(dump):
     reference, noise, alike, worse = (dump(nudged, k, level="L0") for k in (0.0, 1e-3, 2e-3, 1e-1))
     assert step(alike, reference).culprits
-    assert not step(alike, reference, noise=list(noise.records())).culprits
-    assert step(worse, reference, noise=list(noise.records())).culprits
+    assert not step(alike, reference, noise=view_of(noise, 0, 0)).culprits
+    assert step(worse, reference, noise=view_of(noise, 0, 0)).culprits
 
 
 def test_details_and_close_calls(dump):
     reference = dump(nudged, 0.0, level="L0")
-    far = step(dump(nudged, 1e-2, level="L0"), reference, detailed=True)
-    assert far.pairs == {name: name for name in ("fc:Linear:forward", "Fn:forward")}
-    error, allowed = far.judgements["Fn:forward"]
-    assert error == far.culprits[0].error > allowed > 0
-    assert (far.judgements["fc:Linear:forward"].error, far.unsettled) == (0, [])
-    near = step(dump(nudged, 1e-2 * allowed / error, level="L0"), reference)
-    assert (near.unsettled, near.judgements, near.pairs) == (["Fn:forward"], {}, {})
+    far = compared(dump(nudged, 1e-2, level="L0"), reference)
+    linear, root = (call_outcome(pair, far.judgement) for pair in far.measured.pairing.pairs.values())
+    assert (linear.kind, root.kind, far.result.unsettled) == (Kind.EQUAL, Kind.OVER, [])
+    assert root.error == pytest.approx(far.result.culprits[0].error, rel=0.05)
+    near = step(dump(nudged, 1e-2 * root.allowed / root.error, level="L0"), reference)
+    assert near.unsettled == ["Fn:forward"]
 
 
 @pytest.mark.parametrize(("status", "causes"), [("uninitialised", []), ("measured", ["shape"])])
@@ -177,8 +182,8 @@ def test_the_size_of_a_kernels_scratch_result_is_no_fault(record, status, causes
     """An LSTM's workspace is smaller in bf16, but only on some processors. So the size is changed here."""
     model, bags = nn.EmbeddingBag(8, 4), torch.tensor([[0, 1, 2], [3, 4, 5]])
     runs = [record(model, lambda: model(bags), level="L1") for _ in range(2)]
-    target, reference = (list(run.records()) for run in runs)
-    kernel = next(each for each in target if "embedding_bag" in each.op)
+    target, reference = (view_of(run, 0, 0) for run in runs)
+    kernel = next(each for each in target.records if "embedding_bag" in each.op)
     next(value for value in kernel.outputs if value.status == status).content.line.shape = (99,)
-    result = compare_step(target, reference, (runs[0].header(), runs[1].header()), Drift())
+    result = compare_step(target, reference, Drift()).result
     assert [culprit.cause for culprit in result.culprits] == causes

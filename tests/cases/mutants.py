@@ -254,10 +254,10 @@ def record(setup, folder, is_target):
     inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
     for number, path in enumerate(subject.sites):
         add_site(model, path, unseen if number % 2 else operator)
-    sited = with_update_sites(subject.optimizer, {name: model.get_parameter(name) for name in subject.parameters})
-    # The square of a small gradient is 0 in float16, so Adam needs a larger `eps` there than its default.
-    options = {"lr": 2e-2, "eps": 1e-4} if subject.optimizer is torch.optim.AdamW else {"lr": 0.5, "momentum": 0.9}
-    optimizer = sited(model.parameters(), **options)
+    # Adam needs master weights in float16, where the square of a small gradient is 0.
+    kind = torch.optim.SGD if setup.precision == "float16" else subject.optimizer
+    sited = with_update_sites(kind, {name: model.get_parameter(name) for name in subject.parameters})
+    optimizer = sited(model.parameters(), **{"lr": 0.5, "momentum": 0.9} if kind is torch.optim.SGD else {"lr": 1e-2})
     with npu_probe.capture(model, folder, level=setup.level, task=setup.task, overwrite=True):
         with torch.autocast("cpu", torch.bfloat16, precision == "autocast"), torch.set_grad_enabled(subject.backward):
             result = model(**inputs)

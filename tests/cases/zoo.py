@@ -23,7 +23,7 @@ def _built(auto, config, inputs, body=jobs.train):
 
 def decoder(family, **options):
     config = hf.AutoConfig.for_model(family, **TEXT | options)
-    return _built(hf.AutoModelForCausalLM, config, jobs.tokens("right"))
+    return _built(hf.AutoModelForCausalLM, config, jobs.tokens())
 
 
 def encoder(family, **options):

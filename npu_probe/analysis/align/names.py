@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from npu_probe.analysis.align.view import View, at_path
+from npu_probe.analysis.calls import is_update
 from npu_probe.errors import ConfigError
 from npu_probe.settings_file import read_mapping
-from npu_probe.storage.records import Record
+from npu_probe.storage.records import Value
 
 MapSource = str | os.PathLike[str] | Mapping[str, str]
 
@@ -45,17 +48,22 @@ class ModuleMap:
         self._target_paths: set[str] = set()
         self._reference_paths: set[str] = set()
 
-    def apply(self, reference: Sequence[Record], target: Sequence[Record]) -> None:
-        """Changes `Record.module`, and the names of parameters. `Record.name` stays the reference's own."""
-        inside = [record for record in reference if record.call is not None or record.module]
-        names = self.names({record.module for record in inside}, {record.module for record in target})
+    def apply(self, reference: View, target: View) -> View:
+        """The reference with the target's paths of modules and parameters. `Record.name` stays its own."""
+        view = replace(reference.copied(), rename=self.rename)
+        inside = [record for record in view.records if record.call is not None or record.module]
+        names = self.names({record.module for record in inside}, {record.module for record in target.records})
         for record in inside:
             record.module = names[record.module]
-            for value in record.outputs:
-                if value.written and value.path.endswith(".grad"):
-                    value.path = self.rename(value.path)
-        for line in {id(v.content): v.content.line for record in reference for v in record.inputs}.values():
-            line.name = line.name and self.rename(line.name)
+        for record in view.records:
+            if is_update(record):
+                record.inputs, record.outputs = (list(map(self._moved, each)) for each in (record.inputs, record.outputs))
+            elif record.kind == "module" and record.phase == "backward":
+                record.outputs = [self._moved(value) if value.written else value for value in record.outputs]
+        return view
+
+    def _moved(self, value: Value) -> Value:
+        return at_path(value, self.rename(value.path))
 
     def names(self, reference_paths: Collection[str], target_paths: Collection[str]) -> dict[str, str]:
         """The target's name for each path of the reference. No two get the same."""

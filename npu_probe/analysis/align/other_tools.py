@@ -4,28 +4,28 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from npu_probe.analysis.align.levels import narrowed
+from npu_probe.analysis.align.view import View, at_path
 from npu_probe.analysis.sequences import align
 from npu_probe.storage import format as fmt
-from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record, Value
 
 _ROOT = re.compile(r"[^.]+#\d+")
-ACROSS_TOOLS_NOTE = (
+_NOTE = (
     "Against msprobe's dump, only modules and saved values are compared, at its levels L0, mix and debug. It has no "
     "record of the root module, of buffers or of the optimizer, and its operators are Python functions."
 )
 
 
-def is_across_tools(headers: tuple[Header, Header]) -> bool:
-    return {header.format for header in headers} == {fmt.FORMAT_NAME, fmt.MSPROBE}
+def across_tools(target: View, reference: View) -> tuple[View, View]:
+    if {target.header.format, reference.header.format} != {fmt.FORMAT_NAME, fmt.MSPROBE}:
+        return target, reference
+    if target.header.format == fmt.FORMAT_NAME:
+        return _at_module_level(target, reference.copied())
+    return _at_module_level(reference, target.copied())[::-1]
 
 
-def at_module_level(
-    target: list[Record], reference: list[Record], headers: tuple[Header, Header]
-) -> tuple[list[Record], list[Record]]:
-    is_ours_first = headers[0].format == fmt.FORMAT_NAME
-    ours, theirs = (target, reference) if is_ours_first else (reference, target)
+def _at_module_level(our_view: View, their_view: View) -> tuple[View, View]:
+    ours, theirs = our_view.records, their_view.records
     has_root = any(record.kind == "module" and not record.module for record in theirs)  # our own export has
     has_values = any(record.kind == "value" for record in theirs)
     has_modules = any(record.kind == "module" for record in theirs) or not has_values
@@ -40,11 +40,11 @@ def at_module_level(
         return has_modules and is_plain and (has_root or not is_root)
 
     shared, whole = _shared_parameters(ours), {r.module for r in theirs if r.phase == "backward" and r.forward}
-    theirs = _kept(theirs, lambda record: record.kind != "op" and _we_would_record(record, whole))
-    ours = _kept(ours, they_would_record)
-    for mine, other in _likely_pairs(ours, theirs):
+    their_view = _kept(their_view, lambda record: record.kind != "op" and _we_would_record(record, whole))
+    our_view = _kept(our_view, they_would_record)
+    for mine, other in _likely_pairs(our_view.records, their_view.records):
         _rename_ports(mine, other, shared)
-    return (ours, theirs) if is_ours_first else (theirs, ours)
+    return our_view.noting(_NOTE), their_view
 
 
 def _name_models(ours: list[Record], theirs: list[Record]) -> None:
@@ -75,10 +75,10 @@ def _we_would_record(record: Record, with_backward: set[str]) -> bool:
     return not all(value.content.summary in given for value in forward.outputs)
 
 
-def _kept(records: list[Record], is_wanted: Callable[[Record], bool]) -> list[Record]:
+def _kept(view: View, is_wanted: Callable[[Record], bool]) -> View:
     """msprobe numbers a module's calls through the step, recomputations too."""
-    kept, counts = narrowed(records, is_wanted), Counter[tuple[str, str]]()
-    for record in kept:
+    kept, counts = view.keeping(is_wanted), Counter[tuple[str, str]]()
+    for record in kept.records:
         line = record.line
         line.root, line.flags = None, tuple(flag for flag in line.flags if flag != "recomputed")
         if line.kind == "module":
@@ -130,9 +130,7 @@ def _paired(mine: list[Value], theirs: list[Value], named: set[str]) -> tuple[li
         pairs += zip(*rest, strict=True)
     else:
         pairs += [(a, b) for a, b, _ in align(rest[0], rest[1], [lambda value: value.shape])]
-    for value, other in pairs:
-        other.path = value.path
-    return [value for value, _ in pairs], [other for _, other in pairs]
+    return [value for value, _ in pairs], [at_path(other, value.path) for value, other in pairs]
 
 
 def _root(value: Value) -> str:

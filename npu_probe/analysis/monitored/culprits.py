@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from npu_probe.analysis.distance import factor_between
 from npu_probe.analysis.monitored.pairs import Mask, Pairs
-from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
 from npu_probe.config import QUANTITIES
 from npu_probe.storage.merging import Table

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from npu_probe.analysis.op_kinds import base_name
-from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import culprit_at
+from npu_probe.analysis.result import Culprit, culprit_at
+from npu_probe.numerics.operators import base_name
 from npu_probe.storage.format import Collective
 from npu_probe.storage.records import Record
 

@@ -1,6 +1,5 @@
 """What `nan` and `ranks` return, and the sentences that they share."""
 
-import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -8,7 +7,7 @@ from npu_probe.analysis.result import Culprit, Result
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.metrics import Metric
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Content, Record
+from npu_probe.storage.records import Content
 from npu_probe.summary.model import SKETCH_FLOOR
 
 _MOST_GAPS = 3
@@ -49,11 +48,6 @@ class RankInspection(Inspection):
         self.checked += number
         if number and kind not in self.compared:
             self.compared.append(kind)
-
-
-def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:
-    place = (record.name, record.module, record.op, record.phase, record.step, record.rank, record.source)
-    return Culprit(*place, error, 0.0, cause, detail, record.code)
 
 
 def record_again(flags: str = "") -> str:

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from npu_probe.analysis.distance import factor_between
 from npu_probe.analysis.monitored.culprits import culprit_of
-from npu_probe.analysis.patterns import factor_between
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.single.inspection import (
     RankInspection,

@@ -10,13 +10,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from npu_probe.analysis.align.stages import drop_boundaries
-from npu_probe.analysis.op_kinds import base_name
-from npu_probe.analysis.result import Culprit
-from npu_probe.analysis.single.inspection import NOTHING_MEASURED, NanInspection, culprit_at, gaps_of, unmeasured_gap
+from npu_probe.analysis.align.stages import without_boundaries
+from npu_probe.analysis.align.view import View, view_of
+from npu_probe.analysis.result import Culprit, culprit_at
+from npu_probe.analysis.single.inspection import NOTHING_MEASURED, NanInspection, gaps_of, unmeasured_gap
 from npu_probe.analysis.single.monitored_nan import find_in_metrics
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.numerics.nonfinite import MAY_BE_OLDER, UNMEASURED_INPUT, cause_of, counts, is_intended, written_unseen
+from npu_probe.numerics.operators import base_name
 from npu_probe.storage import format as fmt
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
@@ -65,7 +66,7 @@ def find_nonfinite(run: Run) -> NanInspection:
     result = NanInspection()
     discarded: Culprit | None = None
     for step in run.steps:
-        tracers = [_Tracer(list(run.records(step, rank))) for rank in run.ranks if step in run.steps_of(rank)]
+        tracers = [_Tracer(without_boundaries(view_of(run, step, rank))) for rank in run.ranks if step in run.steps_of(rank)]
         result.checked += sum(tracer.measured for tracer in tracers)
         for gap in [] if result.gaps else [gap for tracer in tracers for gap in tracer.gaps]:
             result.add_gap(gap)
@@ -111,7 +112,8 @@ def _name_culprits(result: NanInspection, tracers: list[_Tracer]) -> None:
 class _Tracer:
     """Follows the non-finite values of one step of one rank."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, view: View) -> None:
+        records = view.records
         self.harmful: list[Trail] = []
         self.sent: dict[_Exchange, Trail] = {}
         self.first_made: Culprit | None = None
@@ -120,7 +122,6 @@ class _Tracer:
         self._trails: dict[Content, Trail] = {}
         self._inside: dict[Record | None, Trail] = {}  # the latest that a module's children have given it
         self._position = 0.0
-        drop_boundaries(records)
         consumed = {value.content for record in records for value in record.inputs}
         for index, record in enumerate(records):
             self._position = index / len(records)

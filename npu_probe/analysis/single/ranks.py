@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from npu_probe.analysis.distance import Differences
-from npu_probe.analysis.patterns import factor_between
-from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.distance import Distances, factor_between
+from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.analysis.single.collectives import CollectiveMatcher
 from npu_probe.analysis.single.inspection import (
     RankInspection,
     after_update,
-    culprit_at,
     ranks_gaps,
     record_again,
     replica_allowance,
@@ -139,7 +137,7 @@ class _StepCheck:
 
     def __init__(self, states: dict[int, RankState], ignore: Sequence[str], result: RankInspection) -> None:
         self._states, self._ignore, self._result = states, ignore, result
-        self._differences = Differences()
+        self._distances = Distances()
         self._agreed: set[tuple[str, str]] = set()  # by stage and parameter; on every rank that holds it
         self._had_gaps = bool(result.gaps)  # those of the first step that has any stand for all
 
@@ -160,7 +158,7 @@ class _StepCheck:
         if len(measured) > 1:
             self._result.count("gradients" if stage == "gradient" else "parameters")
         for copy in copies:
-            difference = None if usual is None else self._differences.between(copy.content, usual.content)
+            difference = None if usual is None else self._distances.between(copy.content, usual.content)
             if usual is None or difference is None:
                 what = f"The gradient of {name}" if stage == "gradient" else name
                 self._add_gap(unmeasured_gap(what, copy.call, copy.content), is_whole)

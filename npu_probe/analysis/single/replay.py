@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from npu_probe.analysis.result import Culprit, Result
-from npu_probe.analysis.single.inspection import culprit_at, gaps_of
+from npu_probe.analysis.result import Culprit, Result, culprit_at
+from npu_probe.analysis.single.inspection import gaps_of
 from npu_probe.checking.tally import Failure, Reasons, Tally, UncheckedCalls
 from npu_probe.storage.reader import Run
 

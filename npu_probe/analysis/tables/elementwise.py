@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.arrays import CHUNK, Elements, elements
-from npu_probe.errors import DumpError
+from npu_probe.analysis.arrays import CHUNK, Elements, readable
 from npu_probe.storage.records import Content
 
 Floats = NDArray[np.float64]
@@ -25,14 +24,6 @@ class Measures(NamedTuple):
 
 
 ALL_EQUAL = Measures(1.0, 0.0, 0.0, 1.0, None, 1.0, 1.0)
-
-
-def readable(content: Content) -> Elements | None:
-    """None also if its file is damaged, which the comparison reports."""
-    try:
-        return elements(content) if content.saved else None
-    except DumpError:
-        return None
 
 
 def distances(a: Elements, b: Elements) -> Iterator[tuple[int, Floats, Floats, Floats]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from npu_probe.analysis.plan import ComparedStep
+from npu_probe.analysis.step_comparison import ComparedStep
 from npu_probe.analysis.tables.rows import COLUMNS, Cell, rows
 from npu_probe.errors import ConfigError
 from npu_probe.interop.export.targets.csv import as_plain_text
@@ -29,11 +29,11 @@ class Tables:
         self._writers = writers
         self._diverged_in = math.inf
 
-    def add(self, compared: ComparedStep) -> None:
-        culprits = {each.name for each in compared.result.culprits if compared.step <= self._diverged_in}
+    def add(self, step: int, rank: int, compared: ComparedStep) -> None:
+        culprits = {each.name for each in compared.result.culprits if step <= self._diverged_in}
         if culprits:
-            self._diverged_in = compared.step
-        for row in rows(compared, culprits):
+            self._diverged_in = step
+        for row in rows(step, rank, compared, culprits):
             self.write(row)
 
     def write(self, row: list[Cell]) -> None:

@@ -1,11 +1,14 @@
 """A compared step as rows: one for each input and output of each call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from npu_probe.analysis.distance import Differences
-from npu_probe.analysis.pairing import pair_values
-from npu_probe.analysis.plan import ComparedStep
+from npu_probe.analysis.coverage import call_outcome
+from npu_probe.analysis.distance import Distances, Special
+from npu_probe.analysis.outcomes import ONE_SIDED, Kind, Outcome
+from npu_probe.analysis.pairing import Pair
+from npu_probe.analysis.ports import Port
+from npu_probe.analysis.step_comparison import ComparedStep
 from npu_probe.analysis.tables.elementwise import ALL_EQUAL, Measures, estimated_cosine, measure
 from npu_probe.storage.records import Content, Record, Value
 
@@ -17,7 +20,7 @@ COLUMNS = (
     *_OF_CALL,
     *("call_result", "basis", "relative_l2", *Measures._fields),
     *(f"{side}_{name}" for name in _OF_BOTH for side in ("target", "reference")),
-    *("reference_name", "source"),
+    *("reference_name", "source", "outcome", "allowed", "why"),
 )
 
 
@@ -29,11 +32,11 @@ class Apart(NamedTuple):
     measures: Measures = Measures()
 
 
-class Distances:
+class Details:
     """Measures each pair of values once, however many calls read it."""
 
-    def __init__(self) -> None:
-        self._differences = Differences()
+    def __init__(self, distances: Distances) -> None:
+        self._distances = distances
         self._known: dict[tuple[Content, Content], Apart] = {}
 
     def between(self, target: Value | None, reference: Value | None) -> Apart:
@@ -45,53 +48,63 @@ class Distances:
         return self._known[key]
 
     def _measure(self, target: Content, reference: Content) -> Apart:
-        difference = self._differences.between(target, reference)
-        if difference is None:
+        distance = self._distances.between(target, reference)
+        if distance is None:
             return Apart()
-        if difference.identical:
+        if distance.identical:
             return Apart("same bits", 0.0, ALL_EQUAL)
-        if difference.special == "shape":
-            return Apart("other shape", difference.error)
+        if distance.special is Special.SHAPE:
+            return Apart("other shape", distance.error)
         if (measures := measure(target, reference)) is not None:
-            return Apart("tensors", difference.error, measures)
-        return Apart("estimated", difference.error, Measures(estimated_cosine(target, reference, difference.absolute)))
+            return Apart("tensors", distance.error, measures)
+        return Apart("estimated", distance.error, Measures(estimated_cosine(target, reference, distance.absolute)))
 
 
-def call_result(compared: ComparedStep, record: Record) -> str:
-    """One of "equal", "within", "over" and "unchecked". A call over its allowance is a culprit or a consequence."""
-    judgement = compared.result.judgements.get(record.name)
-    if judgement is None:
-        return "unchecked"
-    return "equal" if not judgement.error else "within" if judgement.error <= judgement.allowed else "over"
+def target_calls(compared: ComparedStep) -> Iterator[tuple[Record, Pair | None, Outcome]]:
+    """The target's calls in order, each with its pair and its outcome."""
+    target, pairs = compared.measured.target, compared.measured.pairing.pairs
+    for record in sorted([*target.records, *target.set_aside], key=_order(target.originals)):
+        pair = pairs.get(record)
+        yield record, pair, ONE_SIDED if pair is None else call_outcome(pair, compared.judgement)
 
 
-def rows(compared: ComparedStep, culprits: set[str]) -> Iterator[list[Cell]]:
+def _order(originals: list[Record]) -> Callable[[Record], int]:
+    places = {record.name: place for place, record in enumerate(originals)}
+    return lambda record: places.get(record.name, len(places))
+
+
+def ports_of(record: Record, pair: Pair | None) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs of one of the target's calls."""
+    if pair is None:
+        return [(value, None) for value in record.inputs], [(value, None) for value in record.outputs]
+    return pair.inputs, pair.outputs
+
+
+def rows(step: int, rank: int, compared: ComparedStep, culprits: set[str]) -> Iterator[list[Cell]]:
     """The target's calls in order, then those that only the reference has."""
-    distances, paired = Distances(), set(compared.result.pairs.values())
-    for mine, theirs in (*compared.pairs(), *((None, r) for r in compared.reference if r.name not in paired)):
-        record = mine or theirs
-        assert record is not None
-        if mine is None or theirs is None:
-            result = "only in target" if mine else "only in reference"
-        else:
-            result = call_result(compared, mine)
-        result = "culprit" if mine and mine.name in culprits else result
-        call: list[Cell] = [compared.step, compared.rank, record.name, record.module, record.op, record.phase]
-        for side in ("input", "output"):
-            for value, other in _both(*(getattr(each, f"{side}s", []) for each in (mine, theirs))):
-                either, apart = value or other, distances.between(value, other)
+    details = Details(compared.measured.distances)
+
+    def of_call(record: Record, partner: Record | None, result: str, *sides: list[Port]) -> Iterator[list[Cell]]:
+        call: list[Cell] = [step, rank, record.name, record.module, record.op, record.phase]
+        for side, ports in zip(("input", "output"), sides, strict=True):
+            for value, other in ports:
+                either, apart, outcome = value or other, details.between(value, other), compared.judgement.outcome(value, other)
                 assert either is not None
                 yield [
                     *(*call, side, either.path, either.role, result, apart.basis, apart.error, *apart.measures),
                     *(_fact(each, name) for name in _OF_BOTH for each in (value, other)),
-                    *(theirs.name if theirs else None, record.source),
+                    *(partner.name if partner else None, record.source, outcome.kind.value),
+                    *(outcome.allowed if outcome.kind in (Kind.WITHIN, Kind.OVER) else None, outcome.why or None),
                 ]
 
-
-def _both(mine: list[Value], theirs: list[Value]) -> list[tuple[Value | None, Value | None]]:
-    pairs = list(pair_values(mine, theirs))
-    taken = {other for _, other in pairs}
-    return [*pairs, *((None, other) for other in theirs if other not in taken)]
+    for record, pair, outcome in target_calls(compared):
+        result = "culprit" if record.name in culprits else outcome.kind.value if pair else "only in target"
+        yield from of_call(record, pair and pair.reference, result, *ports_of(record, pair))
+    paired = {pair.reference for pair in compared.measured.pairing.pairs.values()}
+    for record in (*compared.measured.reference.records, *compared.measured.reference.set_aside):
+        if record not in paired:
+            sides: list[list[Port]] = [[(None, value) for value in side] for side in (record.inputs, record.outputs)]
+            yield from of_call(record, record, "only in reference", *sides)
 
 
 def _fact(value: Value | None, name: str) -> Cell:

@@ -1,0 +1,71 @@
+"""One step of one run as the later stages see it, and the means to make another view of it."""
+
+import copy
+import glob
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from npu_probe.storage.format import Header
+from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Record, Value
+
+
+@dataclass(frozen=True)
+class View:
+    """The records that are to be paired. A pass that changes one puts a copy here, so the reader's stay as they are."""
+
+    records: list[Record]
+    header: Header
+    path: str = "DUMP"  # of the dump, for messages
+    rename: Callable[[str], str] = str  # from this run's names of parameters to the target's
+    notes: tuple[str, ...] = ()  # what the passes inferred, or left out
+    originals: list[Record] = field(default_factory=list)  # the reader's, which values link to weakly
+    set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
+
+    def name_of(self, value: Value) -> str | None:
+        """The target's name for a parameter or buffer."""
+        name = value.content.line.name
+        return name and self.rename(name)
+
+    def command_for(self, record: Record) -> str:
+        """The command that shows one of its records."""
+        options = ["--step", str(record.step), "--rank", str(record.rank), "--match", glob.escape(record.name)]
+        return shlex.join(["npu-probe", "show", self.path, *options, "--details"])
+
+    def noting(self, *notes: str) -> "View":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def keeping(self, is_wanted: Callable[[Record], bool]) -> "View":
+        """A view with copies of the wanted records, which a pass may change. The others are no longer parents."""
+        return replace(self, records=_copies(filter(is_wanted, self.records)))
+
+    def copied(self) -> "View":
+        return self.keeping(lambda _: True)
+
+
+def view_of(run: Run, step: int, rank: int) -> View:
+    records = list(run.records(step, rank))
+    return View(records, run.header(rank), str(run.path), originals=records)
+
+
+def _copies(records: Iterable[Record]) -> list[Record]:
+    copies = {record: _copy(record) for record in records}
+    for record in copies.values():
+        while record.parent is not None and record.parent not in copies:
+            record.parent = record.parent.parent
+        record.parent = record.parent and copies[record.parent]
+        record.forward = record.forward and copies.get(record.forward, record.forward)
+    return list(copies.values())
+
+
+def _copy(record: Record) -> Record:
+    twin = Record(copy.copy(record.line), record.name, record.step, record.rank, record.origin)
+    twin.module, twin.parent, twin.forward = record.module, record.parent, record.forward
+    twin.inputs, twin.outputs = record.inputs.copy(), record.outputs.copy()
+    return twin
+
+
+def at_path(value: Value, path: str) -> Value:
+    """The same value under another argument path."""
+    return Value(path, value.content, value.role, value.written)

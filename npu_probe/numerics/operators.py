@@ -1,0 +1,70 @@
+"""What each operator is: the kinds of computation that rules are written for. Operators are given by name."""
+
+import functools
+
+# They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
+_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_CASTING = {"to", "to_copy", "type_as", "convert_element_type", "npu_dtype_cast"}
+_MOVING = {
+    *("alias", "as_strided", "clone", "contiguous", "copy", "detach", "expand", "flatten", "lift_fresh", "permute"),
+    *("reshape", "reshape_alias", "squeeze", "t", "transpose", "unsafe_view", "unsqueeze", "view", "npu_format_cast"),
+}
+_SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
+# The smallest error in an input can move an element of the result by a whole step.
+STEPPING = {
+    *("sign", "sgn", "round", "floor", "ceil", "trunc", "remainder", "fmod", "fake_quantize_per_tensor_affine_cachemask"),
+    *("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
+    *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "prelu_kernel_backward"),
+}
+_LOSS_SCALING = {"amp_foreach_non_finite_check_and_unscale", "amp_update_scale"}
+_BUILT_IN = ("aten.", "prims.", "npu.", "Tensor.", "Torch.")
+
+
+@functools.cache
+def base_name(op: str) -> str:
+    """The bare name: `aten._foreach_add_.List` and `aten.add.Tensor` are both `add`, as is msprobe's `Tensor.__add__`."""
+    parts = op.split(".")
+    is_operator = len(parts) == 3 or (len(parts) == 2 and op[0].isupper())
+    return parts[1].strip("_").removeprefix("foreach_") if is_operator else op
+
+
+def is_built_in(op: str) -> bool:
+    """Whether its name says what it does. A user's operator may be called anything."""
+    return op.startswith(_BUILT_IN) or op == base_name(op)
+
+
+@functools.cache
+def only_moves(op: str) -> bool:
+    """Whether it views, copies, casts or allocates, and computes nothing."""
+    return is_built_in(op) and base_name(op) in _MOVING | _CASTING | _ALLOCATING
+
+
+def allocates(op: str) -> bool:
+    return is_built_in(op) and base_name(op) in _ALLOCATING
+
+
+def casts(op: str) -> bool:
+    return is_built_in(op) and base_name(op) in _CASTING
+
+
+@functools.cache
+def reads_only_shape(op: str) -> bool:
+    """Whether its tensor argument gives it no more than a shape, a dtype or a device."""
+    name = base_name(op)
+    return is_built_in(op) and (name.endswith("_like") or name.startswith("new_"))
+
+
+def adds_scaled_self(op: str) -> bool:
+    """Whether it computes `beta * self + ...`, so that with `beta=0` its `self` gives only a shape."""
+    return base_name(op) in _SCALED_SUMS
+
+
+def scales_loss(op: str) -> bool:
+    """Whether it is one of GradScaler's own."""
+    return base_name(op) in _LOSS_SCALING
+
+
+@functools.cache
+def attends(op: str) -> bool:
+    """Whether it is a fused attention, or the softmax of one that is written out."""
+    return "attention" in op or base_name(op) in ("softmax", "safe_softmax")
