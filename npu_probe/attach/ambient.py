@@ -14,7 +14,7 @@ from npu_probe.attach.endings import guard_exit
 from npu_probe.attach.job import Job
 from npu_probe.errors import DumpError
 from npu_probe.recording.compiled.feeding import flush_whole
-from npu_probe.recording.identity import Identity, identify, launcher_identity
+from npu_probe.recording.identity import Identity, id_from_store, identify, launcher_identity
 from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.probe import Probe
 from npu_probe.recording.recorder import Recorder
@@ -62,10 +62,11 @@ class AmbientProbe(Probe):
 
     def _identify(self) -> Identity:
         """A rank that a process has only inherited is not its own."""
-        job, launched = self._job, launcher_identity()
+        job, launched = self._job, launcher_identity(str(self.config.ranks))
         if dist.is_available() and dist.is_initialized() and not self._inherited_group:
-            # The launcher's id comes first: the children of a rank can work it out too.
-            return identify()._replace(run_id=launched.run_id) if launched else identify()
+            # The launcher's id comes first: the children of a rank can work it out too. The store's tells
+            # apart two launches with the same variables.
+            return identify()._replace(run_id=launched.run_id, launch_id=id_from_store()) if launched else identify()
         identity = launched or Identity(0, 1, job.id)
         if job.first_pid != os.getpid() and job.rank == os.environ.get("RANK"):
             return identity._replace(rank=None)

@@ -27,10 +27,9 @@ from npu_probe.monitoring.precision import Precision
 from npu_probe.monitoring.readings import Later, StepReadings
 from npu_probe.monitoring.roster import Roster
 from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.identity import default_disk_budget, describe, identify
+from npu_probe.recording.identity import identify, open_writer
 from npu_probe.recording.probe import PathLike, as_models
 from npu_probe.recording.switch import Switch
-from npu_probe.storage.folder import claim_folder
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer
 
@@ -79,8 +78,7 @@ class Monitor:
         self._captures_left = options.capture_on_alert
         self._in_flight: threading.Semaphore | None = None  # once steps are finished on the writer's thread
         self._recorded_any = False
-        folder = claim_folder(config.dump_path, describe(config, identity), config.overwrite)
-        self._writer = Writer(folder, config.max_bytes or default_disk_budget(folder, identity), config.queue_bytes)
+        self._writer = open_writer(config, identity)
         Monitor.open_monitors.append(self)
         atexit.register(self.close)
         try:

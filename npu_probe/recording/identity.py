@@ -18,7 +18,9 @@ import torch.distributed as dist
 import npu_probe
 from npu_probe.config import Config
 from npu_probe.recording import torch_internals
+from npu_probe.storage.folder import claim_folder, earlier_attempts
 from npu_probe.storage.format import FORMAT_NAME, FORMAT_VERSION, Header
+from npu_probe.storage.writer import Writer
 from npu_probe.summary.model import SUMMARY_VERSION
 
 _LIBRARIES = ("torch_npu", "numpy", "transformers", "triton", "deepspeed", "vllm", "sglang")
@@ -36,6 +38,7 @@ class Identity(NamedTuple):
     rank: int | None  # None for a child process with no rank of its own
     world_size: int
     run_id: str
+    launch_id: str = ""
 
 
 def _variable(name: str, default: int) -> int:
@@ -51,31 +54,60 @@ def identify() -> Identity:
     """Processes of one job get the same run id, and none of them waits for another."""
     family = _digest(bytes(multiprocessing.current_process().authkey))  # children inherit the key
     if dist.is_available() and dist.is_initialized():
-        return Identity(dist.get_rank(), dist.get_world_size(), _id_from_store() or family)
+        return Identity(dist.get_rank(), dist.get_world_size(), id_from_store() or family)
     return launcher_identity() or Identity(None if multiprocessing.parent_process() else 0, 1, family)
 
 
-def launcher_identity() -> Identity | None:
-    """What the variables of torchrun and its like say."""
+def launcher_identity(*shared: str) -> Identity | None:
+    """What the variables of torchrun and its like say. `shared` is what else all ranks have in common."""
     if (rank := _variable("RANK", -1)) < 0:
         return None
     world_size = max(_variable("WORLD_SIZE", 1), rank + 1)
-    return Identity(rank, world_size, _id_from_launcher(world_size))
+    return Identity(rank, world_size, _id_from_launcher(world_size, shared))
 
 
-def _id_from_store() -> str | None:
+def id_from_store() -> str:
+    """An id that the first rank to ask makes up. Empty if the store cannot hold it."""
+    # torchrun's store may outlive a restart. Only on one node do all ranks count the same restarts.
+    key = f"npu_probe/run{_attempt() if _is_on_one_node() else ''}"
     try:
-        return str(torch_internals.default_store().compare_set("npu_probe/run", "", uuid.uuid4().hex[:16]).decode())
+        return str(torch_internals.default_store().compare_set(key, "", uuid.uuid4().hex[:16]).decode())
     except RuntimeError:  # a store that cannot compare and set
-        return None
+        return ""
 
 
-def _id_from_launcher(world_size: int) -> str:
-    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
-    # torchrun makes a new log folder for each launch, but another one on each node.
-    one_node = _variable("LOCAL_WORLD_SIZE", 0) == world_size
-    launch = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent if one_node else ""
-    return _digest(world_size, str(launch), *(os.environ.get(name) for name in names))
+def _id_from_launcher(world_size: int, shared: tuple[str, ...]) -> str:
+    """Two launches by hand with the same address and port get the same id."""
+    return _digest(world_size, _job_id(), _attempt(), *map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT")), *shared)
+
+
+def _job_id() -> str:
+    """What all attempts of a job have in common. torchrun makes a log folder for each launch, but on each node."""
+    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent if _is_on_one_node() else ""
+    return _digest(str(logs), *map(os.environ.get, ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")))
+
+
+def _attempt() -> int:
+    return _variable("TORCHELASTIC_RESTART_COUNT", 0)
+
+
+def _is_on_one_node() -> bool:
+    return _variable("LOCAL_WORLD_SIZE", 0) == _variable("WORLD_SIZE", 1)
+
+
+def open_writer(config: Config, identity: Identity) -> Writer:
+    """Claims this process's folder, and starts to write there."""
+    folder, lock = claim_folder(config.dump_path, describe(config, identity), config.overwrite)
+    try:
+        budget = config.max_bytes or default_disk_budget(folder, identity)
+        writer = Writer(folder, budget, config.queue_bytes, lock.release)
+    except BaseException:
+        lock.release()
+        raise
+    if _attempt() and (earlier := earlier_attempts(config.dump_path)):
+        names = ", ".join(path.name for path in earlier.values())
+        writer.note(f"The job was restarted, and this is attempt {_attempt()}. The dump's folder also holds {names}.")
+    return writer
 
 
 def default_disk_budget(folder: Path, identity: Identity) -> int:
@@ -98,6 +130,9 @@ def describe(config: Config, identity: Identity) -> Header:
         device=_device_name(),
         flags=_numerics_flags(),
         started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        launch_id=identity.launch_id,
+        job_id=_job_id() if "TORCHELASTIC_RESTART_COUNT" in os.environ else "",
+        attempt=_attempt(),
     )
 
 

@@ -19,7 +19,7 @@ from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.compiled.watching import watch_compiled_functions
 from npu_probe.recording.gradients import Gradients
 from npu_probe.recording.graphs.source import DeviceGraphs
-from npu_probe.recording.identity import Identity, default_disk_budget, describe, identify
+from npu_probe.recording.identity import Identity, identify, open_writer
 from npu_probe.recording.leftovers import LeftoverModes
 from npu_probe.recording.mode_keys import keep_mode_keys
 from npu_probe.recording.modules import ModuleSource
@@ -33,8 +33,6 @@ from npu_probe.recording.targeted.stages import Stages
 from npu_probe.recording.targeted.targets import Targets, check_name
 from npu_probe.recording.targeted.watches import Watches
 from npu_probe.recording.updates import Updates
-from npu_probe.storage.folder import claim_folder
-from npu_probe.storage.writer import Writer
 
 PathLike = str | os.PathLike[str]
 
@@ -73,9 +71,7 @@ class Probe:
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
-            folder = claim_folder(config.dump_path, describe(config, identity), config.overwrite)
-            budget = config.max_bytes or default_disk_budget(folder, identity)
-            recorder = Recorder(config, Writer(folder, budget, config.queue_bytes), models)
+            recorder = Recorder(config, open_writer(config, identity), models)
             if file is not None:
                 recorder.at_root_calls.append(Switch(file, config, recorder.set_enabled).look)
             self._install(recorder)

@@ -1,5 +1,6 @@
 """Appends to the files of one process's folder, within a disk budget. Used by the writer's thread alone."""
 
+import contextlib
 import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -49,7 +50,6 @@ def _safetensors_header(tensors: Mapping[str, npt.NDArray[np.uint8]]) -> bytes:
 
 class DumpFiles:
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder = folder
         self._bytes_left = max_bytes - (folder / HEADER_FILE).stat().st_size
         self._segment = 0
         self._segment_size = 0
@@ -60,6 +60,8 @@ class DumpFiles:
         self._unwritten: dict[str, npt.NDArray[np.uint8]] = {}
         self._file_of: OrderedDict[str, int] = OrderedDict()
         (folder / "records").mkdir()
+        # Not the path: if the folder is removed and another run makes it again, our lines must not end up there.
+        self._folder = os.open(folder, os.O_RDONLY)
 
     def add_tensor(self, data: npt.NDArray[np.uint8], waiting_lines: int) -> tuple[int, str]:
         """Where these bytes will be after the next `write`. Room is left for its lines: bytes alone are of no use."""
@@ -121,19 +123,23 @@ class DumpFiles:
         self._end_segment()
         self.index(Closed())
 
+    def release(self) -> None:
+        os.close(self._folder)
+
     def _write_tensors(self) -> None:
         if not self._unwritten:
             return
         name = tensor_file_name(self._tensor_file)
-        path = self._folder / name
-        path.parent.mkdir(exist_ok=True)
+        if not self._tensor_file:
+            os.mkdir(os.path.dirname(name), dir_fd=self._folder)
         tensors, self._unwritten = self._unwritten, {}
         try:
             self._append(name, _safetensors_header(tensors), *(data.data for data in tensors.values()))
         except OSError:
-            path.unlink(missing_ok=True)  # no line points at it, and a full disk needs the room for the note
+            with contextlib.suppress(OSError):  # no line points at it, and a full disk needs the room for the note
+                os.unlink(name, dir_fd=self._folder)
             raise
-        self.index(FileEntry(name, path.stat().st_size))
+        self.index(FileEntry(name, os.stat(name, dir_fd=self._folder).st_size))
         self._tensor_file += 1
 
     def _write_records(self, lines: Sequence[Line | msgspec.Raw]) -> None:
@@ -160,7 +166,7 @@ class DumpFiles:
 
     def _append(self, name: str, *parts: bytes | memoryview) -> None:
         # No buffered file stays open: a forked child would flush its copy of the buffer a second time.
-        descriptor = os.open(self._folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        descriptor = os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666, dir_fd=self._folder)
         try:
             for part in parts:
                 rest = memoryview(part)

@@ -44,6 +44,10 @@ def segment_name(number: int) -> str:
     return f"records/{number:05d}.jsonl"
 
 
+def attempt_name(number: int) -> str:
+    return f"attempt{number}"
+
+
 def tensor_file_name(number: int) -> str:
     return f"tensors/{number:05d}.safetensors"
 
@@ -71,6 +75,12 @@ class Header(msgspec.Struct):
     device: str = ""
     flags: dict[str, Any] = {}
     started: str = ""
+    launch_id: str = ""  # from the process group's store, where `run_id` is only what the launcher's variables give
+    job_id: str = ""  # equal in all attempts of a job that torchrun restarts
+    attempt: int = 0
+
+    def is_same_run(self, other: "Header") -> bool:
+        return self.run_id == other.run_id and len({self.launch_id, other.launch_id} - {""}) < 2
 
 
 class Shard(msgspec.Struct, omit_defaults=True, frozen=True):

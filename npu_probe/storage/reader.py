@@ -121,10 +121,10 @@ def _expected_ranks(process: ProcessDump) -> list[int]:
 
 
 def _refuse_mixed_runs(processes: list[ProcessDump]) -> None:
-    first = processes[0]
+    first = max(processes, key=lambda each: bool(each.header.launch_id))
     for process in processes:
         misplaced = process.header.rank is not None and process.folder.name != f"rank{process.header.rank}"
-        if misplaced or process.header.run_id != first.header.run_id:
+        if misplaced or not process.header.is_same_run(first.header):
             raise DumpError(
                 f"{process.folder} is not from the same run as the rest of {first.folder.parent}. "
                 "Remove the folders that are left from another run, or open one rank's folder."

@@ -1,6 +1,7 @@
 """The asynchronous writer: a thread behind a queue that is bounded in bytes."""
 
 import contextlib
+import errno
 import math
 import threading
 from collections import deque
@@ -44,7 +45,11 @@ Item = Line | Unfinished | Callable[[], object]
 class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
 
-    def __init__(self, folder: Path, max_bytes: int, queue_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, max_bytes: int, queue_bytes: int, release: Callable[[], None] = lambda: None
+    ) -> None:
+        """`release` is called once nothing more will be written."""
+        self._release = release
         self.folder = folder
         self.failed = False
         self._files = DumpFiles(folder, max_bytes)
@@ -124,6 +129,8 @@ class Writer:
             while count:
                 count -= self._write_batch(min(count, _BATCH_LINES))
         self._guarded(self._files.close)
+        self._files.release()
+        self._release()
 
     def _write_batch(self, most: int) -> int:
         batch: list[Line | msgspec.Raw | Unfinished] = []
@@ -198,8 +205,12 @@ class Writer:
             action()
         except BudgetSpentError:
             self._fail(f"max_bytes ({self._max_bytes:,}) is spent", "Raise max_bytes, or record less")
+        except FileNotFoundError:
+            self._fail("the folder was removed", "Leave it in place until the capture has closed")
         except Exception as error:
-            self._fail(f"writing failed: {error}", "Free some space, or choose another dump_path")
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = "Free some space, or choose another dump_path" if is_full else "Choose another dump_path"
+            self._fail(f"writing failed: {error}", remedy)
 
     def _fail(self, cause: str, remedy: str) -> None:
         if self.failed:
