@@ -1,6 +1,10 @@
 """What we know about each live storage. No tensor or storage is kept alive for it."""
 
+import bisect
 import functools
+import itertools
+import operator
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Literal
@@ -15,6 +19,8 @@ from npu_probe.storage.geometry import extent, footprint, is_dense, walk
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]  # offset, shape, stride, dtype
 _MOST_TRACKED_ELEMENTS = 2**26
 _REMEMBERED_GEOMETRIES = 4096  # a model uses the same few again and again
+_MOST_SCANNED_VALUES = 16  # a storage with more gets an index
+_start = operator.itemgetter(0)
 
 
 class Known:
@@ -64,6 +70,7 @@ class Unwritten:
     def __init__(self, geometry: Geometry, size: int, fingerprint: str | None) -> None:
         self.geometry = geometry
         self.fingerprint = fingerprint  # of the whole buffer; it shows a write that we did not see
+        self.changed = False  # that fingerprint no longer holds
         self.indexed = False  # an indexed write has filled parts that we cannot tell
         self._size = size
         self._written: npt.NDArray[np.bool_] | None = None
@@ -97,13 +104,53 @@ class Unwritten:
         return np.lib.stride_tricks.as_strided(self._written[offset:], shape, stride)
 
 
+class RangeIndex:
+    """Finds the values of a storage that a write overlaps, without looking at all. `out[t] = ...` leaves one a row.
+
+    Byte ranges are kept sorted by start, in one list for each power of two of their length. A range that reaches a
+    given byte then starts within a known distance of it.
+    """
+
+    def __init__(self, values: dict[Geometry, Known]) -> None:
+        self.values = values
+        self._listed: set[Geometry] = set()
+        self._by_length: dict[int, list[tuple[int, int, Geometry]]] = {}
+        self._lock = threading.Lock()
+
+    def remove_overlapping(self, start: int, end: int) -> None:
+        with self._lock:
+            self._catch_up()
+            for bits, ranges in self._by_length.items():
+                first = bisect.bisect_right(ranges, start - 2**bits, key=_start)
+                last = bisect.bisect_left(ranges, end, key=_start)
+                near = ranges[first:last]
+                ranges[first:last] = [each for each in near if each[1] <= start]
+                for _, other_end, geometry in near:
+                    if other_end > start:
+                        self._listed.discard(geometry)
+                        self.values.pop(geometry, None)
+
+    def _catch_up(self) -> None:
+        """New values stand last in their dict, so adding one costs nothing here. All are searched if a thread raced."""
+        for count in (max(0, len(self.values) - len(self._listed)), None):
+            if len(self.values) == len(self._listed):
+                return
+            for geometry in list(itertools.islice(reversed(self.values), count)):
+                if geometry not in self._listed:
+                    start, end = byte_range(geometry)
+                    self._listed.add(geometry)
+                    ranges = self._by_length.setdefault((end - start).bit_length(), [])
+                    bisect.insort(ranges, (start, end, geometry), key=_start)
+
+
 class Memory:
-    __slots__ = ("epoch", "names", "reference", "role", "unwritten", "values", "writer", "written_before")
+    __slots__ = ("epoch", "index", "names", "reference", "role", "unwritten", "values", "writer", "written_before")
 
     def __init__(self, reference: "weakref.ref[Any]", epoch: int) -> None:
         self.reference = reference
         self.epoch = epoch
         self.values: dict[Geometry, Known] = {}
+        self.index: RangeIndex | None = None
         self.role: str | None = None  # "parameter" or "buffer"
         self.names: dict[int, str] = {}  # by offset, because a flat buffer holds many parameters
         self.unwritten: Unwritten | None = None
@@ -113,10 +160,16 @@ class Memory:
     def overwrite(self, geometry: Geometry, storage_size: int, whole: bool) -> None:
         """Forget the values that share bytes with `geometry`. Unless `whole`, we cannot tell which were written."""
         start, end = byte_range(geometry)
-        for other in list(self.values):
-            other_start, other_end = byte_range(other)
-            if other == geometry or (other_start < end and start < other_end):
-                self.values.pop(other, None)
+        index, values = self.index, self.values
+        if index is None or index.values is not values:  # the dict is replaced at each step
+            index = self.index = RangeIndex(values) if len(values) > _MOST_SCANNED_VALUES else None
+        if index is not None:
+            index.remove_overlapping(start, end)
+        else:
+            for other in list(values):
+                other_start, other_end = byte_range(other)
+                if other == geometry or (other_start < end and start < other_end):
+                    values.pop(other, None)
         if self.unwritten is not None:
             if not whole:
                 self.unwritten.fingerprint = None

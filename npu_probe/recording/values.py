@@ -341,8 +341,10 @@ class Values:
         if unwritten.covers(place.geometry):
             return fmt.MEASURED
         if unwritten.fingerprint is not None and place.holds(unwritten.geometry):
-            if self._meter.fingerprint(place.tensor, unwritten.geometry) == unwritten.fingerprint:
-                return fmt.UNINITIALISED
+            if not unwritten.changed:  # asked only until it has: a loop may read the buffer row by row
+                if self._meter.fingerprint(place.tensor, unwritten.geometry) == unwritten.fingerprint:
+                    return fmt.UNINITIALISED
+                unwritten.changed = True
             if byte_range(place.geometry) == byte_range(unwritten.geometry) and is_dense(*place.geometry[1:3]):
                 place.memory.unwritten = None  # filled by NumPy or a hand-written kernel, and used as a whole
                 return fmt.MEASURED

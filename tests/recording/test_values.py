@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import npu_probe
+from npu_probe.recording import memory
 from tests.cases.workloads import Fn, first_difference
 from tests.support import find, only
 
@@ -218,3 +219,28 @@ def test_large_constants_are_not_stale_at_level_l0(record):
 def test_resize_keeps_what_was_written(record):
     dump = record(None, lambda: torch.ones(8).resize_(16)[:8].exp())
     assert only(dump, "exp").inputs[0].max == 1.0
+
+
+def test_filling_a_tensor_row_by_row_takes_linear_work(record):
+    def ranges_looked_at(rows):
+        x, out = torch.ones(rows, 2), torch.zeros(rows, 2)
+        memory.byte_range.cache_clear()
+        record(None, lambda: [out[t].copy_(x[t]) for t in range(rows)])
+        return sum(memory.byte_range.cache_info()[:2])
+
+    assert ranges_looked_at(1000) < 12 * ranges_looked_at(100)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_write_forgets_exactly_the_values_that_it_overlaps(seed):
+    rng, held, expected = random.Random(seed), memory.Memory(None, 0), set()
+    for _ in range(3000):
+        offset, size = rng.randrange(4000), rng.choice([1, 1, 2, 3, 8, 31, 32, 33, 200])
+        geometry = (offset, (size,), (1,), torch.uint8)
+        if rng.random() < 0.3:
+            held.overwrite(geometry, 5000, whole=True)
+            expected = {each for each in expected if each[0] >= offset + size or each[0] + each[1][0] <= offset}
+            assert held.values.keys() == expected
+        held.values[geometry] = None
+        expected.add(geometry)
+    assert held.index is not None

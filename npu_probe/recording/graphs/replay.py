@@ -96,7 +96,7 @@ class Replay:
         for inside, outside, size in values.survivors:
             memory = self._recorder.values.memories.refreshed(outside)
             if inside.writer is not None or inside.written_before:
-                memory.values.clear()
+                memory.values = {}
                 memory.writer = self._call_ids.get(inside.writer)
                 memory.written_before |= inside.written_before
                 for geometry, whole in values.writes.get(inside, ()):
