@@ -184,7 +184,7 @@ def _parse_options(
             except ConfigError as error:  # from a section, which has named the option
                 raise ConfigError(f"Bad section{where}. {error}" if where else str(error)) from None
             except ValueError as error:
-                raise ConfigError(f"Option {name!r}{where} cannot be {value!r}. {error}") from None
+                raise ConfigError(f"Option {name!r}{where} cannot be {parse.brief(value)}. {error}") from None
     return parsed
 
 

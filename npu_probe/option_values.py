@@ -2,15 +2,21 @@
 
 import contextlib
 import difflib
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_MOST_ITEMS = 10**6  # of a list
+_MOST_BYTES = 2**63
+_MOST_SPELT_OUT = 1024  # a stride with no more members becomes a list of them, which CANN and earlier releases can read
+_RANGE = re.compile(r"\s*(\d{1,19})\s*(?:-\s*(\d{1,19})\s*(?::\s*(\d{1,19})\s*)?)?")
 
 
 @dataclass(frozen=True)
@@ -18,12 +24,22 @@ class Numbers:
     """A set of step or rank numbers, as inclusive ranges. No range means all."""
 
     ranges: tuple[tuple[int, int], ...] = ()
+    strides: tuple[int, ...] = ()  # one for each range, or none if all are 1
 
     def __contains__(self, number: int) -> bool:
-        return not self.ranges or any(first <= number <= last for first, last in self.ranges)
+        return not self.ranges or any(a <= number <= b and (number - a) % by == 0 for a, b, by in self._strided())
 
     def __str__(self) -> str:
-        return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in self.ranges) or "all"
+        texts = (str(a) if a == b else f"{a}-{b}" if by == 1 else f"{a}-{b}:{by}" for a, b, by in self._strided())
+        return ",".join(texts) or "all"
+
+    def below(self, limit: int) -> list[int]:
+        """Its members that are less than `limit`, in order."""
+        parts = {range(a, min(b + 1, limit), by) for a, b, by in self._strided()} or {range(limit)}
+        return sorted(set().union(*parts))
+
+    def _strided(self) -> Iterator[tuple[int, int, int]]:
+        return ((a, b, by) for (a, b), by in zip(self.ranges, self.strides or itertools.repeat(1), strict=False))
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:
@@ -34,10 +50,27 @@ def nearest(word: object, valid: Iterable[str]) -> str:
     return f"{guess}Valid: {', '.join(names)}."
 
 
+def brief(value: object) -> str:
+    """Its `repr`, cut to fit into an error message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 300
+    shortener.maxlist = shortener.maxtuple = shortener.maxdict = 20
+    shortener.maxlevel = 3
+    try:
+        return shortener.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return f"this {type(value).__name__}"
+
+
 def listed(value: object) -> list[Any]:
     if isinstance(value, str):
-        return [part.strip() for part in re.split("[,\N{FULLWIDTH COMMA}]", value) if part.strip()]
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+        value = filter(None, map(str.strip, re.split("[,\N{FULLWIDTH COMMA}]", value)))
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        return [value]
+    items = list(itertools.islice(value, _MOST_ITEMS + 1))
+    if len(items) > _MOST_ITEMS:
+        raise ValueError(f"A list may have {_MOST_ITEMS:,} items at most. Give ranges or patterns instead.")
+    return items
 
 
 def choice(*valid: str) -> Callable[[object], str]:
@@ -55,15 +88,22 @@ def numbers(value: object) -> Numbers:
         return value
     if isinstance(value, str) and value.strip().lower() == "all":
         return Numbers()
-    if isinstance(value, range) and value.step == 1 and value:
-        value = f"{value.start}-{value.stop - 1}"
-    ranges = []
-    for item in listed(value):
-        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", str(item))
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError('Give numbers from 0 up, or rising ranges, such as [0, "4-6"].')
-        ranges.append((int(match[1]), int(match[2] or match[1])))
-    return Numbers(tuple(ranges))
+    parts: list[tuple[int, int, int]] = []
+    for item in [value] if isinstance(value, range) else listed(value):
+        if isinstance(item, range):
+            if not item:
+                continue
+            item = f"{min(item[0], item[-1])}-{max(item[0], item[-1])}:{abs(item.step)}"
+        match = _RANGE.fullmatch(str(item))
+        first, last, stride = (int(match[1]), int(match[2] or match[1]), int(match[3] or 1)) if match else (0, 0, 0)
+        if first > last or not stride:
+            raise ValueError('Give numbers from 0 up, or rising ranges, such as [0, "4-6"]. "0-900:100" has a stride.')
+        if stride > 1 and (last - first) // stride < _MOST_SPELT_OUT - len(parts):
+            parts += [(number, number, 1) for number in range(first, last + 1, stride)]
+        else:
+            parts.append((first, last, stride))
+    strides = tuple(stride for _, _, stride in parts)
+    return Numbers(tuple((first, last) for first, last, _ in parts), strides if set(strides) - {1} else ())
 
 
 def token_range(value: object) -> tuple[int, int]:
@@ -108,10 +148,12 @@ def factor(value: object) -> float:
 
 def size(value: object) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(value).strip().lower().replace("_", ""))
-    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    size = float(match[1]) * _UNITS[match[2] or ""] if match else 0
+    if size > _MOST_BYTES:
+        raise ValueError('Give at most 2**63 bytes. "1000TB" is as good as no limit.')
     if size < 1:
         raise ValueError('Give a positive number of bytes, such as 1000000, "500MB" or "2GiB".')
-    return int(value) if isinstance(value, Integral) else size
+    return int(value) if isinstance(value, Integral) else int(size)
 
 
 def switch(value: object) -> bool:
@@ -136,7 +178,10 @@ def file(value: object) -> Path:
 
 
 def graph_runs(value: object) -> Numbers:
-    return numbers(value.replace("|", ",") if isinstance(value, str) else value)
+    runs = numbers(value.replace("|", ",") if isinstance(value, str) else value)
+    if runs.strides:
+        raise ValueError(f"CANN knows no strides, so one may have {_MOST_SPELT_OUT:,} members at most.")
+    return runs
 
 
 def ge_names(value: object) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from npu_probe.analysis import comparison
 from npu_probe.cli import main
 from tests.storage.support import cut, edit_header, small_model, write_dump
-from tests.support import environment
+from tests.support import environment, run_script
 
 
 def invoke(*arguments):
@@ -117,3 +117,15 @@ def test_compare_does_not_import_torch(dumps):
     done = in_process_of_its_own("compare", dumps / "wrong", dumps / "reference", PYTHONPROFILEIMPORTTIME=1)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1 and "msgspec" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("command", ["replay", "demo"])
+def test_a_command_that_needs_torch_says_so(command, tmp_path):
+    source = """
+        import sys
+        sys.modules["torch"] = None
+        from npu_probe.cli import main
+        main()
+    """
+    done = run_script(tmp_path, source, command, *[write_dump(tmp_path / "dump")] * (command == "replay"), check=False)
+    assert done.returncode == 2 and f"`{command}` needs PyTorch" in done.stderr

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -124,3 +125,59 @@ def test_ready_configurations_record_and_survive_the_header(tmp_path, path):
 def test_every_option_is_documented():
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(Config) if f"| `{field.name}` |" not in page] == []
+
+
+@pytest.mark.parametrize("steps", [range(5, 10**12, 100), "5-999999999905:100", [range(10**12 - 95, 0, -100)]])
+def test_steps_may_have_a_stride(steps):
+    config = make_config(None, {"dump_path": "x", "steps": steps})
+    assert str(config.steps) == "5-999999999905:100"
+    assert [number in config.steps for number in (0, 5, 6, 10**9 + 5, 10**12 + 5)] == [False, True, False, True, False]
+    assert config.steps.below(300) == [5, 105, 205]
+    assert make_config(None, config.as_json()) == config
+
+
+def test_a_short_stride_is_spelt_out():
+    assert str(make_config(None, {"dump_path": "x", "ranks": "1,0-17:8"}).ranks) == "1,0,8,16"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": "0-9:0"},
+        {"steps": range(-4, 4, 2)},
+        {"steps": itertools.count()},
+        {"include": range(10**12)},
+        {"max_bytes": "9" * 400},
+        {"max_bytes": 10**5000},
+        {"torchair": {"dump": "ge", "dump_token": "0-99999:2"}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_huge_option_is_refused_in_few_words(options):
+    with pytest.raises(ConfigError) as caught:
+        make_config(None, {"dump_path": "x", **options})
+    assert len(str(caught.value)) < 600
+
+
+def doubling(first, next_line):
+    return first + "".join(next_line.format(n, n - 1) for n in range(1, 26))
+
+
+HUGE_FILES = {
+    "lists.yaml": (lambda: doubling("a0: &a0 [x]\n", "a{0}: &a{0} [*a{1}, *a{1}]\n"), "written out"),
+    "merges.yaml": (lambda: doubling("a0: &a0 {k: v}\n", "a{0}: &a{0} {{<<: [*a{1}, *a{1}]}}\n"), "written out|nested"),
+    "text.yaml": (lambda: f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 1000}]", "written out"),
+    "circle.yaml": (lambda: "a: &a {b: *a}", "holds itself"),
+    "deep.json": (lambda: '{"a":' * 33 + "1" + "}" * 33, "nested"),
+    "deeper.json": (lambda: "[" * 10**6, "nested"),
+    "deep.toml": (lambda: "a." * 40 + "b = 1", "nested"),
+    "large.json": (lambda: " " * (16 * 2**20 + 1), "larger than 16 MiB"),
+}
+
+
+@pytest.mark.parametrize("name", HUGE_FILES)
+def test_a_huge_file_is_refused(name, tmp_path):
+    text, message = HUGE_FILES[name]
+    (tmp_path / name).write_text(text())
+    with pytest.raises(ConfigError, match=message):
+        make_config(tmp_path / name, {})

@@ -29,6 +29,12 @@ class _Commands(click.Group):
             say(f"Error: {error}", to_stderr=True)
             ctx.exit(COULD_NOT_JUDGE)
         except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "torch":
+                say(
+                    f"Error: this use of `{ctx.invoked_subcommand}` needs PyTorch. Run: pip install torch",
+                    to_stderr=True,
+                )
+                ctx.exit(COULD_NOT_JUDGE)
             place = traceback.extract_tb(error.__traceback__)[-1]
             say(
                 f"Error: unexpected {type(error).__name__} at {place.filename}:{place.lineno}: {error}. "

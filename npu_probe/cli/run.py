@@ -23,7 +23,7 @@ _HELP = {
     "dump_path": "Folder to write to.",
     "level": "mix, L0 (modules), L1 (operators), L2 (Ascend kernels) or debug.",
     "task": "statistics, tensor, structure or check.",
-    "steps": "Steps to record, such as 0,4-6.",
+    "steps": "Steps to record, such as 0,4-6 or 0-9000:100.",
     "ranks": "Ranks to record, such as 0,4-6.",
     "include": "Glob on modules and operators to record.",
     "exclude": "Glob on those to leave out.",

@@ -21,6 +21,8 @@ from npu_probe.storage.locks import LOCK_FILE, FolderLock, is_in_use
 FOLDER_PATTERN = re.compile(r"(rank|proc)(\d+)")
 ATTEMPT_PATTERN = re.compile(r"attempt(\d{1,9})")
 _OUR_FILES = (INDEX_FILE, "records", "tensors")
+_MOST_HEADER_BYTES = 64 * 2**20  # it holds the configuration, with more white space
+_MOST_RANKS = 2**20
 _HEADER_POLLS, _POLL_SECONDS = 100, 0.02
 
 
@@ -41,7 +43,11 @@ def earlier_attempts(dump: Path) -> dict[int, Path]:
 def read_header(folder: Path) -> Header:
     path = folder / HEADER_FILE
     try:
-        fields = msgspec.json.decode(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(_MOST_HEADER_BYTES + 1)
+        if len(text) > _MOST_HEADER_BYTES:
+            raise msgspec.DecodeError(f"it is larger than {_MOST_HEADER_BYTES >> 20} MiB")
+        fields = msgspec.json.decode(text)
         if not isinstance(fields, dict) or fields.get("format") != FORMAT_NAME:
             raise DumpError(f"{path} was not written by npu_probe. Give the folder that was passed as dump_path.")
         if isinstance(fields.get("version"), int) and fields["version"] > FORMAT_VERSION:
@@ -49,10 +55,13 @@ def read_header(folder: Path) -> Header:
                 f"{path} has format version {fields['version']}, newer than the version {FORMAT_VERSION} "
                 "that this release reads. Upgrade npu_probe."
             )
-        return msgspec.convert(fields, Header)
+        header = msgspec.convert(fields, Header)
+        if not all(0 <= number <= _MOST_RANKS for number in (header.world_size, header.rank or 0)):
+            raise msgspec.DecodeError(f"its rank and world size must lie between 0 and {_MOST_RANKS:,}")
+        return header
     except OSError as error:
         raise DumpError(f"Cannot read {path}: {error.strerror}. Copy the whole dump again.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DumpError(f"{path} is damaged or not ours ({error}). Copy the dump again, or record it anew.") from None
 
 

@@ -12,6 +12,8 @@ from npu_probe.storage.format import HEADER_FILE, Alert, Header, WatchEntry
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.records import Record
 
+_MOST_NAMED_RANKS = 32
+
 
 class Process(Protocol):
     """What one process has left, in any format. Reading a step may add warnings, and find it incomplete."""
@@ -53,7 +55,9 @@ class Run:
         """Everything that was skipped, and why."""
         found = [warning for rank in self.ranks for warning in self._processes[rank].warnings]
         if self._absent_ranks:
-            found.append(f"{self.path} is incomplete: it has no folder for ranks {self._absent_ranks}.")
+            named, others = self._absent_ranks[:_MOST_NAMED_RANKS], len(self._absent_ranks) - _MOST_NAMED_RANKS
+            more = f" and {others:,} more" if others > 0 else ""
+            found.append(f"{self.path} is incomplete: it has no folder for ranks {named}{more}.")
         return list(dict.fromkeys(found))
 
     @property
@@ -117,7 +121,7 @@ def _expected_ranks(process: ProcessDump) -> list[int]:
         wanted = numbers(header.config.get("ranks") or "all")
     except ValueError:
         raise DumpError(f"{process.folder / HEADER_FILE} has a damaged `ranks`. Copy the dump again.") from None
-    return [] if header.rank is None else [rank for rank in range(header.world_size) if rank in wanted]
+    return [] if header.rank is None else wanted.below(header.world_size)
 
 
 def _refuse_mixed_runs(processes: list[ProcessDump]) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import optimizer
+from torch.utils.flop_counter import FlopCounterMode
 
 import npu_probe
 from tests.cases.workloads import SLOW, WORKLOADS, first_difference, mlp, train
@@ -98,3 +99,15 @@ def test_users_own_mode_may_span_steps(tmp_path):
     assert counter.get_total_flops() == 3 * 32
     assert torch._C._len_torch_dispatch_stack() == 0
     assert {record.step for record in npu_probe.load(tmp_path).records()} == {1}
+
+
+@pytest.mark.parametrize(("level", "times"), [("L0", 1), ("mix", 2)])
+def test_only_the_profiler_counts_flops_twice_as_documented(level, times, tmp_path):
+    model, x = torch.nn.Linear(8, 8, bias=False), torch.ones(4, 8)
+    with npu_probe.capture(model, tmp_path, level=level):
+        with torch.profiler.profile(with_flops=True) as profiler:
+            model(x)
+        with FlopCounterMode(display=False) as counter:
+            model(x)
+    assert counter.get_total_flops() == 2 * 4 * 8 * 8
+    assert sum(event.flops for event in profiler.events()) == times * counter.get_total_flops()

@@ -113,3 +113,14 @@ def test_summaries_of_format_1_still_compare_with_new_ones(record):
     old = only(npu_probe.load(FORMAT_1), "mul", step=0).outputs[0]
     new = only(record(None, old.tensor().clone), "clone").outputs[0]
     assert (new.fingerprint, new.content.summary.sketch) == (old.fingerprint, old.content.summary.sketch)
+
+
+def test_a_header_beyond_the_limits_is_refused(tmp_path):
+    edit_header(write_dump(tmp_path), world_size=2**20)
+    assert npu_probe.load(tmp_path).warnings[-1].endswith("31, 32] and 1,048,543 more.")
+    edit_header(tmp_path, world_size=10**12)
+    with pytest.raises(DumpError, match="world size"):
+        npu_probe.load(tmp_path)
+    (tmp_path / "rank0" / "run.json").write_text("[" * 10**6)
+    with pytest.raises(DumpError, match="damaged"):
+        npu_probe.load(tmp_path)
