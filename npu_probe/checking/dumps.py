@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_probe.checking import operators
-from npu_probe.checking.calls import Call, Tensors, require_replayable
+from npu_probe.checking.calls import OperatorCall, Tensors, require_replayable
 from npu_probe.checking.judging import judge
 from npu_probe.checking.outcome import EXPECTED, Outcome, UncheckedError, first_line, stored_outcome
 from npu_probe.errors import DumpError
@@ -41,14 +41,19 @@ def bounded_memory(size: int) -> Iterator[None]:
 
 
 def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> Outcome | None:
-    """None for a record that is no computation."""
+    """The outcome of one call, or None if it computes nothing."""
     if record.kind != "op" or operators.computes_nothing(record.op):
         return None
-    stored = stored_outcome(record.flags)
-    if stored is not None and (stored.state != "unchecked" or not any(each.content.saved for each in record.outputs)):
-        return stored
-    if record.outputs and not any(each.content.size for each in record.outputs):
+    if record.outputs and all(each.device == "meta" for each in record.outputs):
         return None
+    outcome = stored_outcome(record.flags)
+    if outcome is None or (outcome.state == "unchecked" and any(each.content.saved for each in record.outputs)):
+        outcome = _replay(record, flags, max_memory)
+    is_empty = bool(record.outputs) and not any(each.content.size for each in record.outputs)
+    return None if is_empty and outcome.state != "failed" else outcome
+
+
+def _replay(record: Record, flags: Mapping[str, Any], max_memory: int) -> Outcome:
     try:
         require_replayable(record.op, record.flags, record.arguments, record.collective is not None)
         return judge(read_call(record, max_memory), flags)[0]
@@ -58,16 +63,17 @@ def replay_record(record: Record, flags: Mapping[str, Any], max_memory: int) -> 
         return Outcome("unchecked", "damaged", f"its tensors cannot be read ({first_line(error)})")
 
 
-def expected_results(record: Record, step: list[Record], call: Call) -> Tensors:
-    """From the dump if the call was checked as it ran, because its reference may not be here."""
+def expected_results(record: Record, step: list[Record], call: OperatorCall) -> Tensors:
+    """The reference's results. They come from the dump if it has them, because the reference may not be here."""
     for each in step:
         if each.op == EXPECTED and each.forward is record:
             return {value.path: _saved(value) for value in each.outputs}
     return judge(call, {})[1]
 
 
-def read_call(record: Record, max_memory: int) -> Call:
-    outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED]
+def read_call(record: Record, max_memory: int) -> OperatorCall:
+    """The call with its saved tensors. The part that an indexed write wrote is the recorder's, and no result."""
+    outputs = [each for each in record.outputs if each.status != fmt.UNINITIALISED and not _is_written_part(each)]
     if not outputs:
         raise UncheckedError("no_result", "it returns no tensor")
     shape_only = operators.reads_only_shape(record.op)
@@ -75,7 +81,9 @@ def read_call(record: Record, max_memory: int) -> Call:
     for value in (*outputs, *(each for each in record.inputs if each.path not in blank)):
         if value.content.size and not value.content.saved:
             if value.status in (fmt.DEFERRED, fmt.UNINITIALISED):
-                raise UncheckedError("not_read", 'it uses a buffer that was not read in full; task="check" covers it')
+                raise UncheckedError("not_read", "it uses a buffer that was not read in full")
+            if value.status == fmt.SKIPPED and value.reason:
+                raise UncheckedError("not_measured", f"a tensor was not read: {value.reason}")
             raise UncheckedError("not_saved", "its tensors were not saved")
     if sum(map(_elements, (*record.inputs, *outputs))) * _BYTES_PER_ELEMENT > max_memory:
         raise UncheckedError("too_large", "its replay needs more memory than it may have")
@@ -83,11 +91,15 @@ def read_call(record: Record, max_memory: int) -> Call:
     strides = {each.path: each.stride for each in record.inputs}
     results = {each.path: _saved(each) for each in outputs}
     devices = [each.device for each in (*record.inputs, *outputs) if each.device != "cpu"]
-    return Call(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+    return OperatorCall(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+
+
+def _is_written_part(value: Value) -> bool:
+    return value.path == fmt.WRITTEN_PART and not value.written
 
 
 def _elements(value: Value) -> int:
-    """Those that reading it takes: a view is rebuilt from all of its base."""
+    """How many elements reading a value takes: a view is rebuilt from all of its base."""
     base = value.content.base
     if min(value.shape, default=0) < 0:
         raise DumpError(f"value {value.id} has a negative size")
