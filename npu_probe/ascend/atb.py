@@ -16,8 +16,8 @@ from pathlib import Path
 
 import click
 
+from npu_probe.config.values import nearest
 from npu_probe.errors import ConfigError, DumpError, ProbeError, warn
-from npu_probe.option_values import nearest
 
 _SEPARATORS = r"[\s:]"  # of LD_PRELOAD, which has no way to quote them
 _LIBRARY = re.compile(r"libatb_probe_abi([01])\.so")

@@ -47,7 +47,7 @@ class Job:
     @property
     def file(self) -> Path | None:
         """The configuration file. None if the variable names a folder."""
-        from npu_probe.settings_file import SUFFIXES  # while Python starts, other packages may not be on the path yet
+        from npu_probe.config.files import SUFFIXES  # while Python starts, other packages may not be on the path yet
 
         named_like_one = self._path.suffix.lower() in SUFFIXES and not self.target.endswith(os.sep)
         return self._path if os.path.isfile(self._path) or (named_like_one and not os.path.isdir(self._path)) else None

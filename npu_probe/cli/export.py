@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 
 from npu_probe.cli.output import COULD_NOT_JUDGE, say
+from npu_probe.config.values import Numbers, numbers
 from npu_probe.interop.export.exporting import TARGETS, export_run
 from npu_probe.interop.export.output import MANIFEST
 from npu_probe.interop.loading import load
-from npu_probe.option_values import Numbers, numbers
 
 
 def _numbers(context: click.Context, option: click.Parameter, text: str) -> Numbers:

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from npu_probe.config.values import folder
 from npu_probe.errors import ConfigError, DumpError, ProbeError, warn
 from npu_probe.interop.single_files import Slot
-from npu_probe.option_values import folder
 from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.identity import identify
 from npu_probe.recording.readable import make_readable

@@ -5,8 +5,8 @@ import dataclasses
 from torch import nn
 
 from npu_probe.config import Config
+from npu_probe.config.values import Numbers
 from npu_probe.monitoring.adapters.base import Adapter
-from npu_probe.option_values import Numbers
 from npu_probe.recording.probe import Probe
 
 

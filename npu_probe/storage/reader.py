@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from npu_probe.config.values import numbers
 from npu_probe.errors import DumpError
-from npu_probe.option_values import numbers
 from npu_probe.storage.folder import FOLDER_PATTERN, process_folders
 from npu_probe.storage.format import HEADER_FILE, Alert, Header, WatchEntry
 from npu_probe.storage.process import ProcessDump

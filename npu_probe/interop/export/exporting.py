@@ -7,10 +7,10 @@ from importlib import import_module
 from itertools import chain
 from pathlib import Path
 
+from npu_probe.config.values import Numbers
 from npu_probe.errors import DumpError
 from npu_probe.interop.export import targets
 from npu_probe.interop.export.output import Output
-from npu_probe.option_values import Numbers
 from npu_probe.storage.merging import Table, Tables
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run

@@ -9,8 +9,8 @@ from typing import Any
 from torch import fx
 
 from npu_probe.config import Config, make_config
+from npu_probe.config.values import nearest
 from npu_probe.errors import ConfigError
-from npu_probe.option_values import nearest
 from npu_probe.recording.compiled import torch_internals as compiler
 from npu_probe.recording.compiled.execution import Execution
 from npu_probe.recording.compiled.feeding import flush_whole, ledgers, starters

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_probe.config.values import nearest
 from npu_probe.errors import ConfigError
-from npu_probe.option_values import nearest
 from npu_probe.recording.memory import geometry_of
 from npu_probe.recording.readable import is_ordinary
 

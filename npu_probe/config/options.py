@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from npu_probe import option_values as parse
+from npu_probe.config import values as parse
+from npu_probe.config.files import read_mapping
+from npu_probe.config.msprobe import is_msprobe_config, translate
+from npu_probe.config.values import Numbers, nearest
 from npu_probe.errors import ConfigError
-from npu_probe.msprobe_config import is_msprobe_config, translate
-from npu_probe.option_values import Numbers, nearest
-from npu_probe.settings_file import read_mapping
 
 PHASES = ("forward", "backward", "optimizer")
 DEFAULT_QUANTITIES = ("grad", "param", "exp_avg", "exp_avg_sq")
