@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from npu_probe.config.values import numbers
 from npu_probe.errors import DumpError
-from npu_probe.option_values import numbers
 from npu_probe.storage.folder import FOLDER_PATTERN, process_folders
 from npu_probe.storage.format import HEADER_FILE, Alert, Header, WatchEntry
 from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.records import Record
+
+_MOST_NAMED_RANKS = 32
 
 
 class Process(Protocol):
@@ -53,7 +55,9 @@ class Run:
         """Everything that was skipped, and why."""
         found = [warning for rank in self.ranks for warning in self._processes[rank].warnings]
         if self._absent_ranks:
-            found.append(f"{self.path} is incomplete: it has no folder for ranks {self._absent_ranks}.")
+            named, others = self._absent_ranks[:_MOST_NAMED_RANKS], len(self._absent_ranks) - _MOST_NAMED_RANKS
+            more = f" and {others:,} more" if others > 0 else ""
+            found.append(f"{self.path} is incomplete: it has no folder for ranks {named}{more}.")
         return list(dict.fromkeys(found))
 
     @property
@@ -117,14 +121,14 @@ def _expected_ranks(process: ProcessDump) -> list[int]:
         wanted = numbers(header.config.get("ranks") or "all")
     except ValueError:
         raise DumpError(f"{process.folder / HEADER_FILE} has a damaged `ranks`. Copy the dump again.") from None
-    return [] if header.rank is None else [rank for rank in range(header.world_size) if rank in wanted]
+    return [] if header.rank is None else wanted.below(header.world_size)
 
 
 def _refuse_mixed_runs(processes: list[ProcessDump]) -> None:
-    first = processes[0]
+    first = max(processes, key=lambda each: bool(each.header.launch_id))
     for process in processes:
         misplaced = process.header.rank is not None and process.folder.name != f"rank{process.header.rank}"
-        if misplaced or process.header.run_id != first.header.run_id:
+        if misplaced or not process.header.is_same_run(first.header):
             raise DumpError(
                 f"{process.folder} is not from the same run as the rest of {first.folder.parent}. "
                 "Remove the folders that are left from another run, or open one rank's folder."

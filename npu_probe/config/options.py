@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from npu_probe import option_values as parse
+from npu_probe.config import values as parse
+from npu_probe.config.files import read_mapping
+from npu_probe.config.msprobe import is_msprobe_config, translate
+from npu_probe.config.values import Numbers, nearest
 from npu_probe.errors import ConfigError
-from npu_probe.msprobe_config import is_msprobe_config, translate
-from npu_probe.option_values import Numbers, nearest
-from npu_probe.settings_file import read_mapping
 
 PHASES = ("forward", "backward", "optimizer")
 DEFAULT_QUANTITIES = ("grad", "param", "exp_avg", "exp_avg_sq")
@@ -184,7 +184,7 @@ def _parse_options(
             except ConfigError as error:  # from a section, which has named the option
                 raise ConfigError(f"Bad section{where}. {error}" if where else str(error)) from None
             except ValueError as error:
-                raise ConfigError(f"Option {name!r}{where} cannot be {value!r}. {error}") from None
+                raise ConfigError(f"Option {name!r}{where} cannot be {parse.brief(value)}. {error}") from None
     return parsed
 
 
