@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from npu_probe.errors import ConfigError, DumpError
-from npu_probe.option_values import numbers
+from npu_probe.config.values import numbers
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
