@@ -10,15 +10,17 @@ import functools
 import json
 import math
 import random
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers as hf
 
 import npu_probe
-from tests.cases import jobs
+from tests.cases import jobs, zoo
 
 
 class Fault(NamedTuple):
@@ -87,8 +89,8 @@ def _launch(x, out, site, phase, origin=0.0):
         right = x.double() - origin
         if fault.change is not None:
             out.copy_(origin + fault.change(right))
-        _sizes.append(((out.double() - x.double()).norm() / right.norm()).nan_to_num(math.inf, math.inf).item())
-        _sizes[-1] *= bool(right.any())
+        size = ((out.double() - x.double()).norm() / right.norm()).nan_to_num(math.inf, math.inf).item()
+        _sizes.append(size if right.any() else 0.0)
     return out
 
 
@@ -226,12 +228,14 @@ PRETRAINED = {
 }
 SUBJECTS = SMALL | PRETRAINED
 PRECISIONS = ("float32", "float16", "bfloat16", "autocast")
+LEVELS = ("L0", "L1", "mix")
+TASKS = ("statistics", "tensor")
 
 
 class Setup(NamedTuple):
     """The reference runs in float32 with eager attention; the target in this precision, with fused attention."""
 
-    subject: str
+    subject: str  # of SUBJECTS, or of the zoo, whose models have no sites
     precision: str
     level: str
     task: str
@@ -240,71 +244,109 @@ class Setup(NamedTuple):
 @functools.lru_cache(1)
 def _weights(subject):
     torch.manual_seed(0)
-    return SUBJECTS[subject].build()
+    return zoo.ZOO[subject]() if subject in zoo.ZOO else SUBJECTS[subject].build()
+
+
+def _prepared(setup, is_target):
+    model, precision = copy.deepcopy(_weights(setup.subject)), setup.precision if is_target else "float32"
+    if is_target and getattr(model, "_supports_sdpa", False):
+        model.set_attn_implementation("sdpa")
+    dtype, job = torch.float32 if precision == "autocast" else getattr(torch, precision), model.job
+    job.inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in job.inputs.items()}
+    job.autocast_dtype = torch.bfloat16 if precision == "autocast" else None
+    torch.manual_seed(job.seed)
+    return model.to(dtype)
+
+
+def _one_step(model, subject, optimizer):
+    """Adds the sites. Returns a job: forward, and backward and the update where the subject has them."""
+    for number, path in enumerate(subject.sites):
+        add_site(model, path, unseen if number % 2 else operator)
+    sited = with_update_sites(optimizer, {name: model.get_parameter(name) for name in subject.parameters})
+    options = {"lr": 0.5, "momentum": 0.9} if optimizer is torch.optim.SGD else {"lr": 1e-2}
+    update = sited(model.parameters(), **options)
+
+    def body(model, inputs, end_step):
+        (jobs.backward if subject.backward else jobs.forward)(model, inputs, end_step)
+        if subject.parameters:
+            update.step()
+
+    return body
 
 
 def record(setup, folder, is_target):
-    """One step: forward, and backward and the update where the subject has them."""
-    subject, model = SUBJECTS[setup.subject], copy.deepcopy(_weights(setup.subject))
-    precision, inputs = setup.precision if is_target else "float32", model.job.inputs
-    if is_target and getattr(model, "_supports_sdpa", False):
-        model.set_attn_implementation("sdpa")
-    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
-    model.to(dtype)
-    inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
-    for number, path in enumerate(subject.sites):
-        add_site(model, path, unseen if number % 2 else operator)
+    model, subject = _prepared(setup, is_target), SUBJECTS.get(setup.subject)
     # Adam needs master weights in float16, where the square of a small gradient is 0.
-    kind = torch.optim.SGD if setup.precision == "float16" else subject.optimizer
-    sited = with_update_sites(kind, {name: model.get_parameter(name) for name in subject.parameters})
-    optimizer = sited(model.parameters(), **{"lr": 0.5, "momentum": 0.9} if kind is torch.optim.SGD else {"lr": 1e-2})
-    with npu_probe.capture(model, folder, level=setup.level, task=setup.task, overwrite=True):
-        with torch.autocast("cpu", torch.bfloat16, precision == "autocast"), torch.set_grad_enabled(subject.backward):
-            result = model(**inputs)
-        if subject.backward:
-            (result if torch.is_tensor(result) else result.loss).backward()
-        if subject.parameters:
-            optimizer.step()
+    needs_sgd = setup.precision == "float16"
+    if subject:
+        model.job.body = _one_step(model, subject, torch.optim.SGD if needs_sgd else subject.optimizer)
+    elif needs_sgd:
+        model.job.optimizer = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+    with npu_probe.capture(model, folder, level=setup.level, task=setup.task, overwrite=True) as probe:
+        jobs.run(model, probe.step)
     return folder
 
 
 class Mutant(NamedTuple):
     setup: Setup
-    fault: str  # or "healthy"
-    site: str
+    fault: str = "healthy"
+    site: str = ""
 
 
 class Score(NamedTuple):
+    """Its pairs are in this order: the faulty run as the target, then as the reference."""
+
     mutant: Mutant
     size: float  # the relative error that the fault has added
-    outcomes: tuple[str, str]  # with the faulty run as the target, and as the reference
-    resolution: tuple[float, float]  # the worst that a pass admits to, in each order
+    outcomes: tuple[str, str]
+    resolutions: tuple[float, float]  # the worst that the result admits to
+    typical_resolution: float
+    answer: str  # the first culprit or gap, in words
+    dumps: tuple[Path, Path]
+
+    def __str__(self):
+        (setup, fault, site), (target, reference) = self.mutant, self.dumps
+        what = f"{fault} at {site}, size {self.size:.2g}" if site else fault
+        outcomes = f"{' / '.join(self.outcomes)}, resolution {max(self.resolutions):.2g}"
+        return f"{' '.join(setup)}: {what}: {outcomes}. {self.answer}\n    {target} {reference}"
 
 
 def mutants(setup, seed, sites=1, faults=FAULTS):
-    """Each fault at this many sites, drawn at random."""
-    subject, generator = SUBJECTS[setup.subject], random.Random(f"{seed} {setup.subject} {setup.precision}")
+    """The healthy pair, then each fault at this many sites. The draw does not depend on the level or the task."""
+    yield Mutant(setup)
+    if setup.subject not in SUBJECTS:
+        return
+    subject = SUBJECTS[setup.subject]
     places = {"forward": subject.sites, "backward": subject.sites * subject.backward, "optimizer": subject.parameters}
-    for name, fault in faults.items():
-        for site in generator.sample(places[fault.phase], min(sites, len(places[fault.phase]))):
-            yield Mutant(setup, name, site)
+    for fault in faults:
+        order = list(places[FAULTS[fault].phase])
+        random.Random(f"{seed} {setup.subject} {setup.precision} {fault}").shuffle(order)
+        yield from (Mutant(setup, fault, site) for site in order[:sites])
 
 
 def outcome(mutant, result):
-    """`found` if the first culprit is at the site and in its phase; else `misplaced`, `inconclusive` or `passed`."""
+    """`found` if the first culprit is at the site and in its phase.
+
+    Else `misplaced` (or `blamed`, for a healthy pair), `inconclusive` or `passed`.
+    """
+    if result.verdict in ("identical", "rounding"):
+        return "passed"
     if not result.culprits:
-        return "inconclusive" if result.verdict == "inconclusive" else "passed"
+        return "inconclusive"
     if mutant.fault == "healthy":
         return "blamed"
     phase, first = FAULTS[mutant.fault].phase, result.culprits[0]
-    module = mutant.site.rpartition(".")[0] if phase == "optimizer" else mutant.site
-    return "found" if (first.module, first.phase) == (module, phase) else "misplaced"
+    if phase == "optimizer":
+        is_there = first.module == mutant.site.rpartition(".")[0] and first.parameter == mutant.site
+    else:
+        is_there = first.module == mutant.site
+    return "found" if is_there and first.phase == phase else "misplaced"
 
 
 def dumps(mutant, folder):
     """The faulty run, its reference, and the fault's size. Dumps that the folder holds already are used again."""
     folder = folder / "-".join(mutant.setup)
-    reference, target = folder / "reference", folder / f"{mutant.fault}-{mutant.site}"
+    reference, target = folder / "reference", folder / f"{mutant.fault}-{mutant.site}".rstrip("-")
     stamp = folder / f"{target.name}.json"
     if not reference.exists():
         record(mutant.setup, folder / "unfinished", is_target=False).rename(reference)
@@ -315,8 +357,71 @@ def dumps(mutant, folder):
     return target, reference, json.loads(stamp.read_text())
 
 
-def score(mutant, folder):
+def _answer(results):
+    culprits = [f"{c.module or 'the root'} ({c.phase}), {c.cause}: {c.detail}" for r in results for c in r.culprits]
+    return next(iter([*culprits, *results[0].gaps, *results[1].gaps]), "")
+
+
+def score(mutant, folder, compare=npu_probe.compare):
     target, reference, size = dumps(mutant, folder)
-    results = npu_probe.compare(target, reference), npu_probe.compare(reference, target)
-    worst = tuple(result.resolution.worst if hasattr(result, "resolution") else math.inf for result in results)
-    return Score(mutant, size, tuple(outcome(mutant, result) for result in results), worst)
+    results = compare(target, reference), compare(reference, target)
+    outcomes = tuple(outcome(mutant, result) for result in results)
+    worst = tuple(result.resolution.worst for result in results)
+    return Score(mutant, size, outcomes, worst, results[0].resolution.typical, _answer(results), (target, reference))
+
+
+def sweep(setup, folder, seed, sites=1, faults=FAULTS, keep=True, compare=npu_probe.compare):
+    """The scores of one setup, without those of faults that changed nothing."""
+    for mutant in mutants(setup, seed, sites, faults):
+        scored = score(mutant, folder, compare)
+        if not keep:
+            shutil.rmtree(scored.dumps[0])
+        if scored.size or mutant.fault == "healthy":
+            yield scored
+    if not keep:
+        shutil.rmtree(scored.dumps[1].parent)
+
+
+def gross_faults_that_passed(scores):
+    return [each for each in scores if each.mutant.fault in GROSS and "passed" in each.outcomes]
+
+
+def healthy_pairs_refused(scores):
+    return [each for each in scores if each.mutant.fault == "healthy" and set(each.outcomes) != {"passed"}]
+
+
+def passed_in_one_order_only(scores):
+    return [each for each in scores if each.outcomes.count("passed") == 1]
+
+
+def hidden_by_more_evidence(scores):
+    """Faults that pass at mix or from tensors, though the same fault has a culprit at L0 or from statistics."""
+    outcomes = {each.mutant: each.outcomes for each in scores}
+
+    def is_hidden(mutant):
+        poorer = [mutant.setup._replace(task="statistics")]
+        poorer += [mutant.setup._replace(level="L0")] * (mutant.setup.level == "mix")
+        return any(
+            less in ("found", "misplaced") and more == "passed"
+            for setup in poorer
+            for less, more in zip(outcomes.get(mutant._replace(setup=setup), ()), outcomes[mutant], strict=False)
+        )
+
+    return [each for each in scores if is_hidden(each.mutant)]
+
+
+def passed_above_the_resolution(scores):
+    def is_above(each):
+        orders = zip(each.outcomes, each.resolutions, strict=True)
+        return any(outcome == "passed" and each.size > 2 * worst for outcome, worst in orders)
+
+    return list(filter(is_above, scores))
+
+
+VIOLATIONS = {
+    "A gross fault passed": gross_faults_that_passed,
+    "A healthy pair was refused": healthy_pairs_refused,
+    "Rule A, only one order passed": passed_in_one_order_only,
+    "Rule B, more evidence hid a finding": hidden_by_more_evidence,
+    "Rule H, a fault above twice the worst resolution passed": passed_above_the_resolution,
+}

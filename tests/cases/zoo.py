@@ -96,4 +96,4 @@ PRETRAINED = {
         _IMAGES, "microsoft/resnet-50", {"pixel_values": jobs.picture(64), "labels": torch.tensor([3, 700])}
     ),
 }
-ZOO = SMALL | PRETRAINED
+ZOO = {f"zoo_{name}": build for name, build in (SMALL | PRETRAINED).items()}
