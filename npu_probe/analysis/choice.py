@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from npu_probe.errors import ConfigError, DumpError
 from npu_probe.config.values import numbers
+from npu_probe.errors import ConfigError, DumpError
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 

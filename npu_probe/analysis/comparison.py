@@ -7,9 +7,9 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from npu_probe.analysis.across_ranks import Arising, across_ranks
 from npu_probe.analysis.align.names import MapSource
 from npu_probe.analysis.choice import Wanted, some
+from npu_probe.analysis.explain.across_ranks import Arising, across_ranks
 from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan

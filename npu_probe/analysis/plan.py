@@ -8,7 +8,7 @@ from typing import Protocol
 from npu_probe.analysis.align.names import MapSource, ModuleMap
 from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.choice import Choice, Wanted, some
-from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.step_comparison import ComparedStep, StepResult, compare_step
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.loading import load

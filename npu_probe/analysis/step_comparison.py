@@ -5,21 +5,23 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from npu_probe.analysis import calls, gaps, rounding
-from npu_probe.analysis.absence import judge_absence
-from npu_probe.analysis.across_ranks import Arising, arisings
+from npu_probe.analysis import calls
 from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.align.passes import align_runs
 from npu_probe.analysis.align.view import View
-from npu_probe.analysis.blame import judge
-from npu_probe.analysis.causes import Explainer
-from npu_probe.analysis.coverage import count_coverage
-from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.measuring import Measured, Noise, measure, measure_noise
-from npu_probe.analysis.origins import origins
-from npu_probe.analysis.outcomes import Finding, Judgement, Kind
+from npu_probe.analysis.explain import gaps
+from npu_probe.analysis.explain.across_ranks import Arising, arisings
+from npu_probe.analysis.explain.causes import Explainer
+from npu_probe.analysis.explain.coverage import count_coverage
+from npu_probe.analysis.explain.origins import origins
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.absence import judge_absence
+from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.judge.outcomes import Finding, Judgement, Kind
+from npu_probe.analysis.judge.stray_writes import stray_writes
+from npu_probe.analysis.judge.walk import judge
+from npu_probe.analysis.measure.measured import Measured, Noise, measure, measure_noise
 from npu_probe.analysis.result import Coverage, Culprit
-from npu_probe.analysis.stray_writes import stray_writes
 from npu_probe.storage.format import FORMAT_NAME
 
 

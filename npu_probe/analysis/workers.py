@@ -14,7 +14,7 @@ from typing import IO, Any
 import msgspec
 
 from npu_probe.analysis.align.view import view_of
-from npu_probe.analysis.drift import Drift
+from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.step_comparison import StepResult, compare_step
 from npu_probe.interop.loading import load
 from npu_probe.storage.reader import Run

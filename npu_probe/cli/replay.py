@@ -9,9 +9,9 @@ import click
 from npu_probe.analysis.single.replay import conclude_replay
 from npu_probe.checking.tally import Failure, Tally
 from npu_probe.cli.output import finish
+from npu_probe.config.values import numbers
 from npu_probe.errors import ConfigError, DumpError, ProbeError
 from npu_probe.interop.loading import load
-from npu_probe.config.values import numbers
 from npu_probe.report.replay import format_replay
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.reader import Run

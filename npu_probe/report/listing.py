@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from npu_probe.numerics.nonfinite import counts
 from npu_probe.config.values import Numbers
+from npu_probe.numerics.nonfinite import counts
 from npu_probe.report.metrics import alert_lines
 from npu_probe.report.watches import describe_change, watch_lines
 from npu_probe.storage.format import FORMAT_NAME

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from npu_probe.analysis.distance import Distances, scale
-from npu_probe.analysis.outcomes import Kind, Outcome
-from npu_probe.analysis.pairing import Pair
-from npu_probe.analysis.ports import Port
+from npu_probe.analysis.judge.outcomes import Kind, Outcome
+from npu_probe.analysis.pair.ports import Port
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.step_comparison import ComparedStep
 from npu_probe.analysis.tables.elementwise import Measures

@@ -6,9 +6,9 @@ from torch import nn
 
 import npu_probe
 from npu_probe.analysis.align.view import view_of
-from npu_probe.analysis.coverage import call_outcome
-from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.outcomes import Kind
+from npu_probe.analysis.explain.coverage import call_outcome
+from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.judge.outcomes import Kind
 from npu_probe.analysis.step_comparison import compare_step
 from tests.cases.workloads import Fn
 

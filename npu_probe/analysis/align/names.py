@@ -9,8 +9,8 @@ from typing import Any
 
 from npu_probe.analysis.align.view import View, at_path
 from npu_probe.analysis.calls import is_update
-from npu_probe.errors import ConfigError
 from npu_probe.config.files import read_mapping
+from npu_probe.errors import ConfigError
 from npu_probe.storage.records import Value
 
 MapSource = str | os.PathLike[str] | Mapping[str, str]

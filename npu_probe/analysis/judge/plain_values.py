@@ -6,7 +6,7 @@ from typing import Any
 
 from npu_probe.analysis.calls import is_object, plain_results
 from npu_probe.analysis.distance import Distance, Special
-from npu_probe.analysis.settings import Setting
+from npu_probe.analysis.judge.settings import Setting
 from npu_probe.storage.records import Record
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.distance import Distance, Special, is_dominated, largest
-from npu_probe.analysis.outcomes import NOISE, Doubt, Kind, Outcome
+from npu_probe.analysis.judge.outcomes import NOISE, Doubt, Kind, Outcome
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.numerics.operators import only_moves
 from npu_probe.storage.format import Header

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance, Distances, scale
-from npu_probe.analysis.loss_scale import LossScale, find_loss_scale
-from npu_probe.analysis.padding import Padding
-from npu_probe.analysis.pairing import Pairing, pair_records
-from npu_probe.analysis.rounding import Precision, precision_of
+from npu_probe.analysis.judge.rounding import Precision, precision_of
+from npu_probe.analysis.measure.loss_scale import LossScale, find_loss_scale
+from npu_probe.analysis.measure.padding import Padding
+from npu_probe.analysis.pair.records import Pairing, pair_records
 from npu_probe.storage.records import Content
 
 Noise = Mapping[Content, Distance]  # how far a second healthy run is from each value of the reference

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from npu_probe.analysis import rounding
 from npu_probe.analysis.distance import Distance
-from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.edges import ModuleCall
-from npu_probe.analysis.measuring import Measured
-from npu_probe.analysis.outcomes import EQUAL, NOISE, Doubt, Evidence, Finding, Kind, Outcome
-from npu_probe.analysis.pairing import Pair
-from npu_probe.analysis.rounding import Expected
-from npu_probe.analysis.settings import decisive_settings
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.judge.module_call import ModuleCall
+from npu_probe.analysis.judge.outcomes import EQUAL, NOISE, Doubt, Evidence, Finding, Kind, Outcome
+from npu_probe.analysis.judge.rounding import Expected
+from npu_probe.analysis.judge.settings import decisive_settings
+from npu_probe.analysis.measure.measured import Measured
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.format import GRAD_SCALE
 from npu_probe.storage.records import Content, Record, Value

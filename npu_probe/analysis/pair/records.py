@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from npu_probe.analysis.calls import in_graph, is_transparent
 from npu_probe.analysis.distance import Distances
-from npu_probe.analysis.ports import Port, pair_ports
-from npu_probe.analysis.sequences import align
+from npu_probe.analysis.pair.ports import Port, pair_ports
+from npu_probe.analysis.pair.sequences import align
 from npu_probe.numerics.operators import base_name
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value

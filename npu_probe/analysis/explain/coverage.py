@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Sequence
 
 from npu_probe.analysis import calls
-from npu_probe.analysis.last_uses import last_views, last_writes, shows_all
-from npu_probe.analysis.measuring import Measured
-from npu_probe.analysis.outcomes import EQUAL, UNMEASURED, Judgement, Kind, Outcome
-from npu_probe.analysis.pairing import Pair
+from npu_probe.analysis.judge.last_uses import last_views, last_writes, shows_all
+from npu_probe.analysis.judge.outcomes import EQUAL, UNMEASURED, Judgement, Kind, Outcome
+from npu_probe.analysis.measure.measured import Measured
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.result import Coverage
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.numerics.operators import allocates, scales_loss

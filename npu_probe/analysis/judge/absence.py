@@ -4,12 +4,13 @@ import functools
 import math
 from typing import NamedTuple
 
-from npu_probe.analysis import calls, rounding
+from npu_probe.analysis import calls
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance
-from npu_probe.analysis.measuring import Measured
-from npu_probe.analysis.outcomes import Doubt, Evidence, Finding, Judgement, Kind, Outcome
-from npu_probe.analysis.pairing import Pair
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.outcomes import Doubt, Evidence, Finding, Judgement, Kind, Outcome
+from npu_probe.analysis.measure.measured import Measured
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.operators import base_name
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value

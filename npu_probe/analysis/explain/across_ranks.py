@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from npu_probe.analysis.outcomes import Evidence, Finding
+from npu_probe.analysis.judge.outcomes import Evidence, Finding
 from npu_probe.analysis.result import Culprit
 from npu_probe.storage.format import Header
 from npu_probe.storage.records import Record

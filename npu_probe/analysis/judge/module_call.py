@@ -7,11 +7,11 @@ to a choice or at a step can add to it.
 import math
 from dataclasses import dataclass, field
 
-from npu_probe.analysis import rounding
 from npu_probe.analysis.distance import largest, scale
-from npu_probe.analysis.outcomes import Finding
-from npu_probe.analysis.pairing import Pair
-from npu_probe.analysis.rounding import Expected, Precision
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.outcomes import Finding
+from npu_probe.analysis.judge.rounding import Expected, Precision
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import ROUNDOFF, UNITS
 from npu_probe.storage.records import Content, Record
 

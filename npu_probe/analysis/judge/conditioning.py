@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from npu_probe.analysis.rounding import share_that_jumps
+from npu_probe.analysis.judge.rounding import share_that_jumps
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.numerics.operators import STEPPING, base_name, is_built_in
 

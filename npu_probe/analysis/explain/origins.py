@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from npu_probe.analysis import rounding
 from npu_probe.analysis.calls import is_update
 from npu_probe.analysis.distance import constant_factor, is_dominated
-from npu_probe.analysis.outcomes import Doubt, Evidence, Finding, Judgement
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.outcomes import Doubt, Evidence, Finding, Judgement
 
 _INDEPENDENT = (Evidence.SETTING, Evidence.NARROWED, Evidence.ABSENT)  # no earlier error can cause these
 

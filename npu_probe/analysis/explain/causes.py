@@ -8,15 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from npu_probe.analysis import calls, rounding
+from npu_probe.analysis import calls
 from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.distance import Distance, Special, constant_factor, largest
-from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.measuring import Measured
-from npu_probe.analysis.outcomes import Evidence, Finding, Judgement, Kind
-from npu_probe.analysis.ports import Port
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.judge.outcomes import Evidence, Finding, Judgement, Kind
+from npu_probe.analysis.judge.settings import differing_settings
+from npu_probe.analysis.measure.measured import Measured
+from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.result import Culprit, culprit_at
-from npu_probe.analysis.settings import differing_settings
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.numerics.nonfinite import counts as counts_of
 from npu_probe.numerics.operators import allocates, casts, is_built_in

@@ -14,20 +14,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from npu_probe.analysis import calls, rounding
-from npu_probe.analysis.conditioning import Operand, expected_error
+from npu_probe.analysis import calls
 from npu_probe.analysis.distance import OTHER_SHAPE, Distance, Special, is_reshaped, scale
-from npu_probe.analysis.drift import Drift
-from npu_probe.analysis.edges import ModuleCall, has_heads, weight_error
-from npu_probe.analysis.gradients import Gradients
-from npu_probe.analysis.last_uses import last_views, last_writes, selects_otherwise
-from npu_probe.analysis.measuring import Measured
-from npu_probe.analysis.outcomes import EQUAL, NOISE, Doubt, Evidence, Finding, Judgement, Kind, Outcome
-from npu_probe.analysis.pairing import Pair
-from npu_probe.analysis.plain_values import plain_differences
-from npu_probe.analysis.ports import Port
-from npu_probe.analysis.rounding import Expected
-from npu_probe.analysis.settings import decisive_settings
+from npu_probe.analysis.judge import rounding
+from npu_probe.analysis.judge.conditioning import Operand, expected_error
+from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.judge.gradients import Gradients
+from npu_probe.analysis.judge.last_uses import last_views, last_writes, selects_otherwise
+from npu_probe.analysis.judge.module_call import ModuleCall, has_heads, weight_error
+from npu_probe.analysis.judge.outcomes import EQUAL, NOISE, Doubt, Evidence, Finding, Judgement, Kind, Outcome
+from npu_probe.analysis.judge.plain_values import plain_differences
+from npu_probe.analysis.judge.rounding import Expected
+from npu_probe.analysis.judge.settings import decisive_settings
+from npu_probe.analysis.measure.measured import Measured
+from npu_probe.analysis.pair.ports import Port
+from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.numerics.operators import STEPPING, attends, base_name, is_built_in, only_moves
 from npu_probe.storage import format as fmt

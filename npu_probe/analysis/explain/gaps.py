@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.calls import is_opaque, place
-from npu_probe.analysis.outcomes import Doubt, Finding
+from npu_probe.analysis.judge.outcomes import Doubt, Finding
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record
 

@@ -1,0 +1,1 @@
+"""The last stage: from outcomes and findings to culprits, gaps and coverage."""

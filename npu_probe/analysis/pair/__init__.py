@@ -1,0 +1,1 @@
+"""The second stage: which call and value of the reference stands for each of the target."""
