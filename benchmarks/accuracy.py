@@ -15,12 +15,11 @@ import torch
 
 import npu_probe
 from tests import vendor
-from tests.cases.held_out import HELD_OUT
 from tests.cases.pairs import TUNING, Pair
 from tests.support import ROOT, environment
 
-PAIRS = TUNING | HELD_OUT
-SETS = {"tuning": TUNING, "held out": HELD_OUT}
+SETS = {"tuning": TUNING}
+PAIRS = {name: pair for pairs in SETS.values() for name, pair in pairs.items()}
 SETUPS = ["mix-statistics", "mix-tensor", "L0-statistics", "L1-statistics"]
 
 

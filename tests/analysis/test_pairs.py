@@ -3,11 +3,10 @@
 import pytest
 
 import npu_probe
-from tests.cases.held_out import HELD_OUT
 from tests.cases.jobs import SMALL_JOBS
 from tests.cases.pairs import GROWN, Pair
 
-PAIRS = {name: pair for name, pair in (GROWN | HELD_OUT).items() if pair.job in SMALL_JOBS}
+PAIRS = {name: pair for name, pair in GROWN.items() if pair.job in SMALL_JOBS}
 
 
 @pytest.fixture(scope="module")

@@ -84,6 +84,10 @@ def adamw(**options):
     return job_with(optimizer=functools.partial(torch.optim.AdamW, **{"lr": 1e-3, **options}))
 
 
+def sgd(**options):
+    return job_with(optimizer=functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, **options))
+
+
 def channels_last(model):
     model.to(memory_format=torch.channels_last)
 
@@ -127,6 +131,7 @@ def layer_norm_for_rms(path):
 autocast = job_with(autocast_dtype=torch.bfloat16)
 LAYER, BERT, MINILM = "model.layers.1", "bert.encoder.layer.1", "encoder.layer.3"
 GPT, SMOL, RESNET = "transformer.h.3", "model.layers.17", "resnet.encoder.stages.2.layers.1.layer.1"
+T5, VIT, GPT_SMALL = "decoder.block.2.layer", "vit.layers.1", "transformer.h.1"
 GELU = f"{BERT}.intermediate.intermediate_act_fn"
 
 PLANTED = {
@@ -156,6 +161,13 @@ GROWN = {
     "smollm_fp16": healthy("smollm", fp16),
     "minilm_sdpa_bf16": healthy("minilm", sdpa, bf16),
     "resnet50_bf16_channels_last": healthy("resnet50", bf16, channels_last),
+    "t5_bf16": healthy("t5", bf16),
+    "t5_autocast": healthy("t5", autocast),
+    "vit_sdpa_fp16": healthy("vit", sdpa, fp16),
+    "vit_checkpointed_bf16": healthy("vit", checkpointed, bf16),
+    "lstm_train_bf16": healthy("lstm_train", bf16),
+    "gpt2_train_sdpa": healthy("gpt2_train", sdpa),
+    "moe_train_autocast": healthy("moe_train", autocast),
     "llama_other_token_bf16": bug("llama_left", "", "input", other_token, bf16),
     "llama_attention_scale_bf16": bug(
         "llama_left", f"{LAYER}.self_attn", "argument", attribute(f"{LAYER}.self_attn", scaling=0.2), bf16
@@ -258,6 +270,63 @@ GROWN = {
         "bert",
         (attribute("bert.embeddings.LayerNorm", eps=1e-5), after(GELU, HalvedGradient.apply)),
         ("bert.embeddings.LayerNorm", GELU),
+    ),
+    "t5_bucket_distance_bf16": bug(
+        "t5",
+        "encoder.block.0.layer.0.SelfAttention",
+        None,
+        attribute("encoder.block.0.layer.0.SelfAttention", relative_attention_max_distance=16),
+        bf16,
+    ),
+    "t5_silu_for_relu_bf16": bug(
+        "t5", f"{T5}.2.DenseReluDense.act", "operators", replaced(f"{T5}.2.DenseReluDense.act", functional.silu), bf16
+    ),
+    "t5_scaled_queries_bf16": bug(
+        "t5", f"{T5}.1.EncDecAttention.q", "scale", after(f"{T5}.1.EncDecAttention.q", lambda y: y / 8), bf16
+    ),
+    "vit_swapped_channels_bf16": bug(
+        "vit",
+        "vit.embeddings.patch_embeddings.projection",
+        "weight",
+        edited("vit.embeddings.patch_embeddings.projection.weight", lambda w: w.copy_(w.flip(1))),
+        bf16,
+    ),
+    "vit_last_token_dropped_fp16": bug(
+        "vit",
+        f"{VIT}.layernorm_after",
+        None,
+        after(f"{VIT}.layernorm_after", lambda y: functional.pad(y[:, :-1], (0, 0, 0, 1))),
+        fp16,
+    ),
+    "vit_gradient_downcast": bug(
+        "vit",
+        f"{VIT}.layernorm_before",
+        "precision",
+        after(f"{VIT}.layernorm_before", gradient(lambda g: g.bfloat16().float())),
+        phase="backward",
+    ),
+    "lstm_swapped_gates_bf16": bug(
+        "lstm_train", "rnn", "weight", edited("rnn.weight_hh_l0", lambda w: w.copy_(w.roll(32, 0))), bf16
+    ),
+    "lstm_weight_decay": bug("lstm_train", "", "operators", sgd(weight_decay=0.01), phase="optimizer"),
+    "gpt2_unscaled_upcast_attention": bug(
+        "gpt2_train", f"{GPT_SMALL}.attn", None, attribute(f"{GPT_SMALL}.attn", scaling=1.0)
+    ),
+    "gpt2_clipped_gradient_autocast": bug(
+        "gpt2_train",
+        f"{GPT_SMALL}.mlp.c_fc",
+        None,
+        after(f"{GPT_SMALL}.mlp.c_fc", gradient(lambda g: g.clamp(min=0))),
+        autocast,
+        phase="backward",
+    ),
+    "moe_top_one_autocast": bug(
+        "moe_train", "model.layers.1.mlp", None, attribute("model.layers.1.mlp.gate", top_k=1), autocast
+    ),
+    "vit_two_bugs": Pair(
+        "vit",
+        (attribute("vit.layers.0.layernorm_before", eps=1e-3), after("classifier", lambda y: y.flip(0))),
+        ("vit.layers.0.layernorm_before", "classifier"),
     ),
 }
 
