@@ -67,6 +67,10 @@ def double_gradient(module, inputs, output):
     output.grad_fn.register_hook(lambda gradients, _: (2 * gradients[0],))
 
 
+def double_in_place(parameter):
+    parameter.grad.mul_(2)
+
+
 def train(strategy, name=None, bug=None, named=True, autocast=False, **options):
     """Returns the bits of the losses and of the final weights."""
     model, wrapped = build(strategy)
@@ -75,6 +79,8 @@ def train(strategy, name=None, bug=None, named=True, autocast=False, **options):
         Activation.faulty = model.blocks[0].act
     if (bug, rank) == ("backward", 1):
         model.blocks[1].act.register_forward_hook(double_gradient)
+    if bug == "gradient":
+        model.blocks[1].up.weight.register_post_accumulate_grad_hook(double_in_place)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     torch.manual_seed(1 if strategy == "tp" else 1 + rank)
     batches, seen = torch.randn(2, 4, 7), []
@@ -202,6 +208,8 @@ if __name__ == "__main__":
         train(strategy, f"{strategy}-autocast", autocast=True)
         assert train(strategy, f"{strategy}-alone", ranks=[0]) == bits
     train("ddp", "two-bugs", bug="two")
+    for level in ("L0", "mix"):
+        train("fsdp", f"fsdp-{level}-gradient", bug="gradient", level=level)
     for case in (late_results, every_kind, abandoned, in_flight, placements):
         case()
     assert dist.Work.wait is wait

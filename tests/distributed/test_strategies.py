@@ -35,6 +35,13 @@ def test_a_bug_on_one_rank_is_the_only_culprit(dumps, strategy, level, phase):
     assert any("on rank 0" in note for note in result.notes)
 
 
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_a_hook_that_doubles_a_sharded_gradient_is_blamed_on_its_module(dumps, level):
+    result = npu_probe.compare(dumps / f"fsdp-{level}-gradient", dumps / f"fsdp-{level}-statistics")
+    assert result.verdict == "diverged"
+    assert (result.culprits[0].module, result.culprits[0].step) == ("blocks.1.up", 0), result.culprits
+
+
 def test_bugs_on_two_ranks_come_in_the_order_in_which_they_arise(dumps):
     result = npu_probe.compare(dumps / "two-bugs", dumps / "ddp-mix-statistics")
     assert [(c.rank, c.module) for c in result.culprits] == [(1, "blocks.0.act"), (0, "blocks.1.act")]
