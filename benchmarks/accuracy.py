@@ -15,10 +15,11 @@ import torch
 
 import npu_probe
 from tests import vendor
-from tests.cases.pairs import TUNING, Pair
+from tests.cases.field import FIELD
+from tests.cases.pairs import TUNING
 from tests.support import ROOT, environment
 
-SETS = {"tuning": TUNING}
+SETS = {"tuning": TUNING, "field": FIELD}
 PAIRS = {name: pair for pairs in SETS.values() for name, pair in pairs.items()}
 SETUPS = ["mix-statistics", "mix-tensor", "L0-statistics", "L1-statistics"]
 
@@ -32,7 +33,7 @@ def dump(pair, folder, setup):
 
 def our_outcome(name, folder, setup):
     pair = PAIRS[name]
-    reference = dump(Pair(pair.job), folder / setup / f"reference-{pair.job}", setup)
+    reference = dump(pair.reference, folder / setup / f"reference-{pair.job}", setup)
     result = npu_probe.compare(dump(pair, folder / setup / name, setup), reference)
     if pair.is_answered(result):
         return "right"

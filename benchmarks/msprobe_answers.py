@@ -17,7 +17,6 @@ from msprobe.pytorch import PrecisionDebugger
 
 from benchmarks.accuracy import PAIRS
 from tests.cases import jobs
-from tests.cases.pairs import Pair
 
 
 def forked(function, *arguments):
@@ -59,7 +58,7 @@ def place(row, parents):
 def flagged_rows(pair, folder):
     reference, target = folder / f"reference-{pair.job}", folder / "target"
     shutil.rmtree(target, ignore_errors=True)
-    if not (reference.exists() or forked(record, Pair(pair.job), reference)) or not forked(record, pair, target):
+    if not (reference.exists() or forked(record, pair.reference, reference)) or not forked(record, pair, target):
         return None
     mine, theirs = (next(side.glob("step0/*/dump.json")) for side in (target, reference))
     if not forked(compare, mine, theirs, target / "compared"):

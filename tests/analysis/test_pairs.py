@@ -3,10 +3,13 @@
 import pytest
 
 import npu_probe
+from tests.cases.field import FIELD
 from tests.cases.jobs import SMALL_JOBS
-from tests.cases.pairs import GROWN, Pair
+from tests.cases.pairs import GROWN
 
 PAIRS = {name: pair for name, pair in GROWN.items() if pair.job in SMALL_JOBS}
+# The two kinds of attention fill padded rows differently, and statistics cannot leave those rows out.
+LEFT_PADDED = PAIRS.pop("llama_left_padded_sdpa")
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +23,7 @@ def references():
 def test_pair(name, level, tmp_path, references):
     pair = PAIRS[name]
     if (pair.job, level) not in references:
-        references[pair.job, level] = Pair(pair.job).record(tmp_path / "reference", level=level)
+        references[pair.job, level] = pair.reference.record(tmp_path / "reference", level=level)
     result = npu_probe.compare(pair.record(tmp_path / "target", level=level), references[pair.job, level])
     assert pair.is_answered(result), (result.culprits, result.gaps)
     if level == "mix":
@@ -31,5 +34,21 @@ def test_pair(name, level, tmp_path, references):
 @pytest.mark.parametrize("name", ["llama_flipped_argmax_bf16", "bert_train_autocast"])
 def test_pair_without_module_records(name, tmp_path):
     pair = PAIRS[name]
-    reference = Pair(pair.job).record(tmp_path / "reference", level="L1")
+    reference = pair.reference.record(tmp_path / "reference", level="L1")
     assert pair.is_answered(npu_probe.compare(pair.record(tmp_path / "target", level="L1"), reference))
+
+
+@pytest.mark.parametrize("level", ["mix", "L0"])
+@pytest.mark.parametrize(("task", "verdict"), [("statistics", "inconclusive"), ("tensor", "rounding")])
+def test_padded_rows_that_differ_pass_only_from_tensors(task, verdict, level, tmp_path):
+    target = LEFT_PADDED.record(tmp_path / "target", level=level, task=task)
+    result = npu_probe.compare(target, LEFT_PADDED.reference.record(tmp_path / "reference", level=level, task=task))
+    assert result.verdict == verdict, (result.culprits, result.gaps)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", FIELD)
+def test_pair_from_a_public_report(name, tmp_path):
+    pair = FIELD[name]
+    result = npu_probe.compare(pair.record(tmp_path / "target"), pair.reference.record(tmp_path / "reference"))
+    assert pair.is_answered(result), (result.culprits, result.gaps)

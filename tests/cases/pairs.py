@@ -20,6 +20,10 @@ class Pair:
     cause: str | None = None  # of the first, at mix
     phase: str = "forward"
 
+    @property
+    def reference(self):
+        return Pair(self.job)
+
     def build(self):
         torch.manual_seed(0)
         model = jobs.JOBS[self.job]()
