@@ -1,5 +1,7 @@
 """The small-model pairs that benchmarks/accuracy.py scores. test_planted.py has the planted ones."""
 
+from dataclasses import replace
+
 import pytest
 
 import npu_probe
@@ -44,6 +46,21 @@ def test_padded_rows_that_differ_pass_only_from_tensors(task, verdict, level, tm
     target = LEFT_PADDED.record(tmp_path / "target", level=level, task=task)
     result = npu_probe.compare(target, LEFT_PADDED.reference.record(tmp_path / "reference", level=level, task=task))
     assert result.verdict == verdict, (result.culprits, result.gaps)
+
+
+@pytest.mark.parametrize("level", ["mix", "L0"])
+def test_a_loss_that_reads_a_padded_row_is_no_pass(level, tmp_path):
+    """The gradients of the two kinds of attention then differ by a quarter."""
+
+    def dump(pair, side):
+        pair = replace(pair, changes=(*pair.changes, label_the_first_token))
+        return pair.record(tmp_path / side, level=level, task="tensor")
+
+    def label_the_first_token(model):
+        model.job.inputs["labels"][1, 5] = model.job.inputs["input_ids"][1, 5]
+
+    result = npu_probe.compare(dump(LEFT_PADDED, "target"), dump(LEFT_PADDED.reference, "reference"))
+    assert result.verdict in ("diverged", "inconclusive")
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

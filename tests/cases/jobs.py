@@ -66,7 +66,10 @@ def tokens(padding=None, vocabulary=256):
         return {"input_ids": ids, "labels": ids}
     mask = torch.ones_like(ids)
     mask[1, slice(5) if padding == "left" else slice(-5, None)] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    labels = ids.masked_fill(mask == 0, -100)
+    if padding == "left":
+        labels[1, 5] = -100  # a decoder predicts the first token from the padded row before it
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
