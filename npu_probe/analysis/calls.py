@@ -77,6 +77,12 @@ def maker_of(content: Content) -> Record | None:
         content = sources[0]
 
 
+def is_filled_by_index(content: Content) -> bool:
+    """Whether an indexed write has filled an unknown part of it, so that the rest may be as `empty` left it."""
+    maker = (content.base or content).producer
+    return maker is not None and maker.line.kind == "op" and not only_moves(maker.line.op)
+
+
 def plain_results(record: Record) -> dict[str, Any]:
     """What a module returned, or the user saved, that is no tensor."""
     return record.arguments if record.kind == "value" else record.returned

@@ -74,7 +74,7 @@ class Choice:
         uneven = {noun: each.pairs for noun, each in self._pairings() if each.only_target or each.only_reference}
         for noun, shared in uneven.items():
             numbers = ",".join(map(str, list(shared)[:_MOST_LISTED])) or f"N --reference-{noun}s M"
-            yield f"Record the same {noun}s in both runs, or choose: npu-probe compare {self._dumps} --{noun}s {numbers}"
+            yield f"Record the same {noun}s in both, or choose: npu-probe compare {self._dumps} --{noun}s {numbers}"
         for noun, pairs in (("Rank", self.ranks), ("Step", next(iter(self.steps.values()), {}))):
             if any(a != b for a, b in pairs.items()):
                 yield f"{noun} {some(list(pairs))} was compared with the reference's {some(list(pairs.values()))}."

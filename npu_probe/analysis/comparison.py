@@ -200,7 +200,7 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
             reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
             yield f"The {side} is not whole. {' '.join(reasons[:1])} Record it again; to see what it has: {show}"
         if run.header().config.get("task") == "structure":
-            yield f"The {side} holds only structure. Record it with `npu-probe run --task statistics` to compare values."
+            yield f"The {side} holds only structure. To compare values, use `npu-probe run --task statistics`."
         elif not run.steps:
             yield f"The {side} has no records. {' '.join(run.warnings[:1])} To see why: {show}"
     yield from plan.choice.gaps()
@@ -208,7 +208,8 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
     if coverage.uncovered and is_monitored(plan.target):
         yield f"{coverage.uncovered:,} calls could not be checked, such as {', '.join(coverage.uncovered_examples)}."
     elif coverage.total and not coverage.judged and not coverage.uncovered:
-        yield f"No call could be checked. To see each: {shlex.join(['npu-probe', 'compare', *dumps, '--csv', 'calls.csv'])}"
+        command = shlex.join(["npu-probe", "compare", *dumps, "--csv", "calls.csv"])
+        yield f"No call could be checked. To see each: {command}"
     elif plan.target.steps and plan.reference.steps and not any(plan.choice.steps.values()):
         yield "No step was compared. Choose them with --steps and --reference-steps."
 

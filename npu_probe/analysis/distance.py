@@ -87,6 +87,11 @@ def largest(summary: Summary) -> float:
     return float(max(-(summary.min or 0), summary.max or 0))
 
 
+def peak_share(content: Content) -> float:
+    """Its largest element over its norm."""
+    return largest(content.summary) / content.summary.norm if content.summary.norm else 0.0
+
+
 def _has_mask(summary: Summary) -> bool:
     least = summary.min or 0
     return least <= _SURELY_A_MASK or _FLOAT16_MASK[0] <= least <= _FLOAT16_MASK[1]
@@ -161,10 +166,9 @@ class Distances:
         a, b = target.summary, reference.summary
         if a.fingerprint is not None and a.fingerprint == b.fingerprint and mine.dtype == theirs.dtype:
             return IDENTICAL
-        if a.reason is not None or b.reason is not None:
-            if has_only_statistics(a) or has_only_statistics(b):
-                self.problems[ONLY_STATISTICS_GAP] = None
-                return _from_statistics(target, reference)
+        if (a.reason or b.reason) and (has_only_statistics(a) or has_only_statistics(b)):
+            self.problems[ONLY_STATISTICS_GAP] = None
+            return _from_statistics(target, reference)
         if a.nan_count is None or b.nan_count is None:
             bits_differ = a.fingerprint is not None and b.fingerprint is not None and mine.dtype == theirs.dtype
             return Distance(1.0, 1.0, 1.0) if bits_differ else None
@@ -244,7 +248,12 @@ def _nonfinite_differs(a: Summary, b: Summary) -> bool:
 
 def _of_huge_negatives(a: Summary, b: Summary) -> Distance | None:
     """Masks of different sizes mean the same. But with nothing beside them, varying values are data."""
-    if a.sketch_norm or b.sketch_norm or (a.min == a.max and b.min == b.max) or not (a.max and b.max and a.norm and b.norm):
+    if (
+        a.sketch_norm
+        or b.sketch_norm
+        or (a.min == a.max and b.min == b.max)
+        or not (a.max and b.max and a.norm and b.norm)
+    ):
         return None
     found = Distance(abs(a.norm - b.norm), a.norm, b.norm)
     return found if _has_mask(a) and _has_mask(b) and found.symmetric > 0.02 else None
@@ -340,4 +349,4 @@ def factor_between(a: NDArray[np.float64], b: NDArray[np.float64], unexplained: 
 
 def is_dominated(content: Content) -> bool:
     """Whether a few elements make up its norm, so that its relative error says little about the others."""
-    return largest(content.summary) > (content.summary.norm or math.inf) / 4
+    return peak_share(content) > 0.25

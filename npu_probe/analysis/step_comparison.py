@@ -2,25 +2,25 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npu_probe.analysis import calls
+from npu_probe.analysis import thresholds
 from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.align.passes import align_runs
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.explain import gaps
 from npu_probe.analysis.explain.across_ranks import Arising, arisings
-from npu_probe.analysis.explain.causes import Explainer
 from npu_probe.analysis.explain.coverage import count_coverage
+from npu_probe.analysis.explain.culprits import Explainer
+from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
 from npu_probe.analysis.judge import rounding
-from npu_probe.analysis.judge.absence import judge_absence
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.outcomes import Finding, Judgement, Kind
+from npu_probe.analysis.judge.sides import judge
 from npu_probe.analysis.judge.stray_writes import stray_writes
-from npu_probe.analysis.judge.walk import judge
-from npu_probe.analysis.measure.measured import Measured, Noise, measure, measure_noise
+from npu_probe.analysis.measure.measured import Measured, measure, measure_noise
 from npu_probe.analysis.result import Coverage, Culprit
 from npu_probe.storage.format import FORMAT_NAME
 
@@ -72,11 +72,8 @@ def compare_step(
     normal = measure_noise(*align_runs(noise, reference)) if noise else {}
     measured = measure(*align_runs(target, reference), normal, exact)
     judgement, drift = judge(measured, past)
-    judge_absence(measured, judgement)
-    if not judgement.findings or _recomputes_alone(measured):
-        _look_from_reference(measured, judgement, past, normal)
     findings, doubts = origins(judgement)
-    explainer = Explainer(measured, judgement, past)
+    explainer = Explainer(Facts(measured, judgement, past))
     culprits = _one_random({finding: explainer.explain(finding) for finding in findings})
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
     result = _summary(measured, judgement)
@@ -85,32 +82,6 @@ def compare_step(
     result.arisings += arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
     return ComparedStep(measured, judgement, result, drift)
-
-
-def _recomputes_alone(measured: Measured) -> bool:
-    mine, theirs = (any(r.line.flags and r.recomputed for r in view.records) for view in measured.views)
-    return theirs and not mine
-
-
-def _look_from_reference(measured: Measured, judgement: Judgement, past: Drift, noise: Noise) -> None:
-    """The judge follows the target's dataflow. Where the reference's is another, a pass must hold from there too."""
-    paired = {pair.reference for pair in measured.pairing.pairs.values() if pair.certain}
-    lone = (r for r in measured.reference.records if r.line.kind == "op" and r not in paired)
-    if not any(not calls.is_transparent(r) and (r.parent is None or r.recomputed or calls.in_graph(r.parent)) for r in lone):
-        if not (measured.pairing.compiled or _recomputes_alone(measured)):
-            return
-    backwards = measure(measured.reference, measured.target, noise, measured.exact)
-    second, _ = judge(backwards, past)
-    is_second = bool(judgement.findings)
-    times = {record: time for time, record in enumerate(measured.target.records)}
-    for finding in (*second.findings, *second.doubts):
-        pair = backwards.pairing.pairs[finding.record]
-        if is_second and not finding.record.recomputed:
-            continue
-        mirrored = replace(finding, record=pair.reference, value=finding.other, other=finding.value)
-        mirrored.distance, mirrored.time = finding.distance.swapped(), times[pair.reference]
-        mirrored.subject = finding.record if finding.record.recomputed else None
-        (judgement.doubts if finding.doubt else judgement.findings).append(mirrored)
 
 
 def _summary(measured: Measured, judgement: Judgement) -> StepResult:
@@ -128,7 +99,7 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     result.notes = list(dict.fromkeys(note for view in views for note in view.notes))
     if all(view.header.format == FORMAT_NAME for view in views):  # the advice is to capture both again
         result.unsettled = [record.name for record in judgement.unsettled]
-    least = rounding.allowance(rounding.Expected("", measured.precision.unit, rounding.FORWARD_MARGIN))[0]
+    least = rounding.allowance(rounding.Expected("", measured.precision.unit, thresholds.FORWARD_MARGIN))[0]
     resolutions = judgement.resolutions or {("", None, "forward"): least}
     result.resolutions = Counter(map(_rounded_up, resolutions.values()))
     module, _, phase = max(resolutions, key=resolutions.__getitem__)
@@ -143,11 +114,16 @@ def _rounded_up(number: float) -> float:
 
 
 def _largest_error(measured: Measured, judgement: Judgement) -> float:
+    """Among the results of root calls, or of all calls if those have no records. Padding and noise are left out."""
     forward = [pair for pair in measured.pairing.pairs.values() if pair.target.line.phase == "forward"]
     final = [pair for pair in forward if pair.target.line.kind == "module" and pair.target.parent is None] or forward
-    ports = ((a, b) for pair in final for a, b in pair.outputs if a and b)
-    compared = ((a, b) for a, b in ports if (o := judgement.outcome(a, b)).kind is not Kind.UNCHECKED and o.allowed < math.inf)
-    return max((min(d.error, judgement.outcome(a, b).error * 2) for a, b in compared if (d := measured.distances.between(a.content, b.content))), default=0.0)
+    largest = 0.0
+    for value, other in (port for pair in final for port in pair.outputs):
+        outcome = judgement.outcome(value, other)
+        if value and other and outcome.error and outcome.kind is not Kind.UNCHECKED and outcome.allowed < math.inf:
+            distance = measured.distances.between(value.content, other.content)
+            largest = max(largest, min(distance.error, 2 * outcome.error) if distance else 0.0)
+    return largest
 
 
 def _one_random(culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:

@@ -34,9 +34,6 @@ class OperatorCall:
     device: str
 
 
-Call = OperatorCall  # the name that recording/checks.py uses
-
-
 def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, Any], is_collective: bool) -> None:
     """Raise UncheckedError unless the operator is on the allow list, or the user has given a reference for it."""
     if is_collective:

@@ -12,7 +12,17 @@ _MOVING = {
 _SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
 # The smallest error in an input can move an element of the result by a whole step.
 STEPPING = {
-    *("sign", "sgn", "round", "floor", "ceil", "trunc", "remainder", "fmod", "fake_quantize_per_tensor_affine_cachemask"),
+    *(
+        "sign",
+        "sgn",
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "remainder",
+        "fmod",
+        "fake_quantize_per_tensor_affine_cachemask",
+    ),
     *("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
     *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "prelu_kernel_backward"),
 }
@@ -22,7 +32,7 @@ _BUILT_IN = ("aten.", "prims.", "npu.", "Tensor.", "Torch.")
 
 @functools.cache
 def base_name(op: str) -> str:
-    """The bare name: `aten._foreach_add_.List` and `aten.add.Tensor` are both `add`, as is msprobe's `Tensor.__add__`."""
+    """The bare name: `aten._foreach_add_.List` and `aten.add.Tensor` are `add`, as is msprobe's `Tensor.__add__`."""
     parts = op.split(".")
     is_operator = len(parts) == 3 or (len(parts) == 2 and op[0].isupper())
     return parts[1].strip("_").removeprefix("foreach_") if is_operator else op

@@ -66,11 +66,9 @@ class Checks:
         except UncheckedError as error:
             call.flags += (error.outcome.as_flag(),)
             return
-        if not any(each.numel() for each in outputs.values()):
-            return
         arguments = {path: fmt.decode_argument(value) for path, value in call.arguments.items()}
         with internals.unobserved():
-            recorded = calls.Call(call.op, inputs.tensors, arguments, inputs.strides, outputs, inputs.device)
+            recorded = calls.OperatorCall(call.op, inputs.tensors, arguments, inputs.strides, outputs, inputs.device)
             outcome, expected = judge(recorded, self._flags)
         call.flags += (outcome.as_flag(),)
         if outcome.state == "failed":

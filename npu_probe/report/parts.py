@@ -179,7 +179,7 @@ class _Part:
             *(self._texts.setdefault(text, len(self._texts)) for text in texts),
             *(record.name, partner and partner.name, _STATES.index(call.state)),
             *(_number(call.height), _number(call.allowed)),
-            *(self._places.get(each and each.name) for each in (record.parent, record.forward)),
+            *(self._places.get(each.name if each else None) for each in (record.parent, record.forward)),
             *(self._ports(call, ports) for ports in ports_of(record, call.pair)),
         ]
 
@@ -196,7 +196,12 @@ class _Part:
             self._values.append(
                 [
                     self._contents.setdefault(content, len(self._contents)),
-                    *(value.name, self._places.get(content.producer_name), _statistics(value), other and _statistics(other)),
+                    *(
+                        value.name,
+                        self._places.get(content.producer_name),
+                        _statistics(value),
+                        other and _statistics(other),
+                    ),
                     *(basis, _number(error), list(map(_number, measures)) if basis == "tensors" else None),
                     self._parts.draw(value, None if basis == "same bits" else other, urgent),
                 ]

@@ -57,7 +57,9 @@ class ModuleMap:
             record.module = names[record.module]
         for record in view.records:
             if is_update(record):
-                record.inputs, record.outputs = (list(map(self._moved, each)) for each in (record.inputs, record.outputs))
+                record.inputs, record.outputs = (
+                    list(map(self._moved, each)) for each in (record.inputs, record.outputs)
+                )
             elif record.kind == "module" and record.phase == "backward":
                 record.outputs = [self._moved(value) if value.written else value for value in record.outputs]
         return view

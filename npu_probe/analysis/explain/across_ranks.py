@@ -36,7 +36,9 @@ def arisings(records: Sequence[Record], findings: Sequence[Finding], header: Hea
         collectives += record.collective is not None
         modules += record.kind == "module"
     moments = [(starts if finding.at_input else ends)[finding.record] for finding in findings]
-    tainted = [moment for moment, finding in zip(moments, findings, strict=True) if finding.evidence is Evidence.COLLECTIVE]
+    tainted = [
+        moment for moment, finding in zip(moments, findings, strict=True) if finding.evidence is Evidence.COLLECTIVE
+    ]
     config = header.config
     misses_collectives = not collectives or bool(config.get("include") or config.get("exclude"))
 

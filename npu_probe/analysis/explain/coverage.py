@@ -26,7 +26,9 @@ def call_outcome(pair: Pair, judgement: Judgement) -> Outcome:
     for value, other in pair.outputs:
         outcome = judgement.outcome(value, other)
         if outcome.kind is Kind.UNCHECKED and outcome.error == 0 and (either := value or other):
-            if either.status in (_UNREAD if is_operator else calls.HOLDS_NO_DATA) and (value and other or is_operator):
+            if either.status in (_UNREAD if is_operator else calls.HOLDS_NO_DATA) and (
+                (value and other) or is_operator
+            ):
                 continue
             if not (value and other) and either.path == fmt.WRITTEN_PART:
                 continue
@@ -38,7 +40,9 @@ def call_outcome(pair: Pair, judgement: Judgement) -> Outcome:
 
 
 def _has_other_keys(pair: Pair) -> bool:
-    return pair.target.line.kind == "value" and pair.target.line.arguments.keys() != pair.reference.line.arguments.keys()
+    return (
+        pair.target.line.kind == "value" and pair.target.line.arguments.keys() != pair.reference.line.arguments.keys()
+    )
 
 
 def _rank(outcome: Outcome) -> tuple[int, float]:
@@ -51,7 +55,9 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
     outcomes = [(pair, call_outcome(pair, judgement)) for pair in pairs]
     compared = [pair for pair, outcome in outcomes if outcome.kind is not Kind.UNCHECKED]
     idle = [pair for pair, outcome in outcomes if outcome is NO_DATA and pair.certain and _gives_nothing(pair)]
-    checked = {each for key, outcome in judgement.outcomes.items() if outcome.kind is not Kind.UNCHECKED for each in key}
+    checked = {
+        each for key, outcome in judgement.outcomes.items() if outcome.kind is not Kind.UNCHECKED for each in key
+    }
     coverage, examples = Coverage(), []
     for side, view in enumerate(measured.views):
         paired, judged, viewing = (
@@ -59,7 +65,11 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
         )
         lasting = last_writes(view.records) - judged
         unchecked = _unchecked(view.records, judged, viewing - lasting, checked, lasting)
-        unchecked += [record for record, value in last_views(view.records) if record not in paired and not shows_all(value.content)]
+        unchecked += [
+            record
+            for record, value in last_views(view.records)
+            if record not in paired and not shows_all(value.content)
+        ]
         unseen = _beyond_graphs(measured, side, [r for r in unchecked if r not in lasting], compared)
         unchecked = [record for record in dict.fromkeys(unchecked) if record not in unseen]
         total, own = len(view.records) + len(view.set_aside), len((judged | viewing).difference(unchecked, unseen))
@@ -76,22 +86,46 @@ def _gives_nothing(pair: Pair) -> bool:
 
 
 def _unchecked(
-    records: Sequence[Record], judged: set[Record], idle: set[Record], checked: set[Content | None], lasting: set[Record]
+    records: Sequence[Record],
+    judged: set[Record],
+    idle: set[Record],
+    checked: set[Content | None],
+    lasting: set[Record],
 ) -> list[Record]:
-    """A call that was not judged is covered if its module was, or if all that it made flows into judged calls."""
+    """The calls of one run that are neither judged nor covered.
+
+    A call is covered if its module was judged, or if all that it made flows into judged calls. `idle` calls give
+    nothing in either run, and `lasting` ones write what outlives the step and was not measured.
+    """
     reaches_judged: set[Content] = set()
     written_for_judged: set[str | None] = set()  # the names of calls whose memory such a value lies in
     judged_later: set[tuple[int | None, str, str]] = set()  # root call, phase and kind
-    forward = {_call(r) for r in records if r.line.phase == "forward" and not r.recomputed} if any(r.recomputed for r in records) else set()
+    recomputed = {_call(record) for record in records if record.line.flags and record.recomputed}
+    repeated = recomputed and recomputed & {_call(r) for r in records if r.line.phase == "forward" and not r.recomputed}
     touched = _touched(records) if all(r.line.kind == "op" or calls.is_stage(r) for r in records) else None
     has_modules, scales_losses = any(record.line.call is not None for record in records), False
+
+    def is_covered(record: Record, feeds: list[bool]) -> bool:
+        line, is_kernel = record.line, calls.is_described(record) and not calls.is_stage(record)
+        return (
+            _is_inside(record, judged)
+            or _only_feeds(record, feeds)
+            or _only_moves_checked(record, checked)
+            or (has_modules and _keeps_books(record))
+            or (is_kernel and all(value.content in checked for value in record.outputs))
+            or (line.phase == "optimizer" and line.kind == "op" and (line.root, "optimizer", "module") in judged_later)
+            or (record.recomputed and (line.root, "backward", line.kind) in judged_later and _call(record) in repeated)
+        )
+
     unchecked = []
     for record in reversed(records):
         line = record.line
         if line.kind == "op" and record.parent in judged and record.parent.outputs and record not in lasting:
             continue  # most calls; what they read is among their module's inputs, or was made inside it
         is_judged = record in judged
-        feeds = [v.content in reaches_judged or (v.written and record.name in written_for_judged) for v in record.outputs]
+        feeds = [
+            v.content in reaches_judged or (v.written and record.name in written_for_judged) for v in record.outputs
+        ]
         if is_judged or any(feeds) or (line.kind == "module" and record in idle):
             reaches_judged.update([value.content for value in record.inputs])
             reaches_judged.update([earlier for value in record.inputs if (earlier := value.content.replaces)])
@@ -99,19 +133,8 @@ def _unchecked(
         if is_judged and record.outputs:
             judged_later.add((line.root, line.phase, line.kind))
         scales_losses |= line.kind == "op" and scales_loss(line.op)
-        if record in lasting or (touched is not None and _allocates_unread(record, touched)):
-            unchecked.append(record)
-        elif not (
-            is_judged
-            or record in idle
-            or _is_inside(record, judged)
-            or _only_feeds(record, feeds)
-            or _only_moves_checked(record, checked)
-            or (has_modules and _keeps_books(record))
-            or (calls.is_described(record) and not calls.is_stage(record) and all(v.content in checked for v in record.outputs))
-            or (line.phase == "optimizer" and line.kind == "op" and (line.root, "optimizer", "module") in judged_later)
-            or (record.recomputed and (line.root, "backward", line.kind) in judged_later and _call(record) in forward)
-        ):
+        is_lost = record in lasting or (touched is not None and _allocates_unread(record, touched))
+        if is_lost or not (is_judged or record in idle or is_covered(record, feeds)):
             unchecked.append(record)
     unchecked.reverse()
     return [record for record in unchecked if not (scales_losses and _keeps_loss_scale(record))]
@@ -133,7 +156,9 @@ def _allocates_unread(record: Record, touched: Collection[object]) -> bool:
     if record.line.call is None or not record.outputs or not allocates(record.line.op):
         return False
     made = record.outputs[0].content
-    return made.size > 0 and not any(each in touched for each in (made, record.name, (made.line.shape, made.line.dtype)))
+    return made.size > 0 and not any(
+        each in touched for each in (made, record.name, (made.line.shape, made.line.dtype))
+    )
 
 
 def _is_inside(record: Record, judged: Collection[Record]) -> bool:
@@ -182,7 +207,9 @@ def _keeps_loss_scale(record: Record) -> bool:
     return record.call is None and (scales_loss(record.op) or all(value.content.size == 1 for value in values))
 
 
-def _beyond_graphs(measured: Measured, side: int, unchecked: list[Record], compared: Sequence[Pair]) -> dict[Record, None]:
+def _beyond_graphs(
+    measured: Measured, side: int, unchecked: list[Record], compared: Sequence[Pair]
+) -> dict[Record, None]:
     """Those that no compiled dump can hold, provided that each phase was checked. A whole call of the model is not."""
     if not measured.pairing.compiled or not unchecked:
         return {}

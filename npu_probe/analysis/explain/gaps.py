@@ -22,7 +22,11 @@ def of_doubt(finding: Finding, target: View) -> str:
     assert finding.doubt is not None
     value, error = finding.value or finding.other, finding.distance.symmetric
     what = f"The gradient of {finding.parameter}" if finding.parameter else f"`{value.path}`" if value else "A value"
-    start = finding.detail.rstrip(".") if finding.doubt is Doubt.UNSEEN or not (finding.value and finding.other) else f"{what} differs" + f" by {error:.0%}" * (0.01 <= error < 100)
+    start = (
+        finding.detail.rstrip(".")
+        if finding.doubt is Doubt.UNSEEN or not (finding.value and finding.other)
+        else f"{what} differs" + f" by {error:.0%}" * (0.01 <= error < 100)
+    )
     why = f"{start} in {place(finding.record)}, but {finding.doubt.value}."
     return f"{why} {_REMEDIES[finding.doubt]} To see it: {target.command_for(finding.record)}"
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from npu_probe.analysis import thresholds
 from npu_probe.analysis.calls import is_update
 from npu_probe.analysis.distance import constant_factor, is_dominated
-from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.outcomes import Doubt, Evidence, Finding, Judgement
 
 _INDEPENDENT = (Evidence.SETTING, Evidence.NARROWED, Evidence.ABSENT)  # no earlier error can cause these
@@ -43,9 +43,11 @@ def _is_independent(finding: Finding, is_cut: bool) -> bool:
         return False
     if distance.error > 0.2 and not is_dominated(other.content) and constant_factor(value.content, other.content, 0.3):
         return True
-    hidden = any(v.role == "activation" and v.content.size > 1000 and is_dominated(v.content) for v in finding.record.inputs)
-    is_swamped = finding.input_error > rounding.SWAMPING_ERROR or hidden
-    return not is_swamped and distance.symmetric > rounding.CONSEQUENCE_MARGIN * finding.allowed
+    hidden = any(
+        v.role == "activation" and v.content.size > 1000 and is_dominated(v.content) for v in finding.record.inputs
+    )
+    is_swamped = finding.input_error > thresholds.SWAMPING_ERROR or hidden
+    return not is_swamped and distance.symmetric > thresholds.CONSEQUENCE_MARGIN * finding.allowed
 
 
 def _fold_updates(findings: list[Finding]) -> list[Finding]:
@@ -56,9 +58,15 @@ def _fold_updates(findings: list[Finding]) -> list[Finding]:
     given = [finding for finding in updates if finding.at_input]
     wrong = {finding.parameter: finding for finding in reversed(given or updates)}
     sizes = {value.path: value.content.size for value in updates[0].record.outputs}
-    is_common = 2 * len(wrong) > len(sizes) and 2 * sum(sizes.get(name or "", 0) for name in wrong) > sum(sizes.values())
+    is_common = 2 * len(wrong) > len(sizes) and 2 * sum(sizes.get(name or "", 0) for name in wrong) > sum(
+        sizes.values()
+    )
     kept = list(reversed(wrong.values()))
     if is_common and len({(name or "").rpartition(".")[0] for name in wrong}) > 1:
-        kept = [replace(kept[0], subject=kept[0].record, detail=f" So it is with {len(wrong):,} of {len(sizes):,} parameters.")]
+        kept = [
+            replace(
+                kept[0], subject=kept[0].record, detail=f" So it is with {len(wrong):,} of {len(sizes):,} parameters."
+            )
+        ]
     others = [finding for finding in findings if not (is_update(finding.record) and finding.parameter)]
     return sorted(others + kept, key=_moment)

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from npu_probe.analysis import calls
+from npu_probe.analysis import calls, thresholds
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance
 from npu_probe.analysis.judge import rounding
@@ -36,6 +36,8 @@ class _Lone(NamedTuple):
 
 
 class _Absence:
+    """The one-sided values of one step."""
+
     def __init__(self, measured: Measured, judgement: Judgement) -> None:
         self._measured, self._judgement = measured, judgement
         self._modules = [p for p in measured.pairing.pairs.values() if p.target.line.kind == "module"]
@@ -49,7 +51,7 @@ class _Absence:
         ]
         for each in lone:
             if each.pair.target.phase == "forward":
-                self._write(each) if each.value.written else self._result(each)
+                (self._write if each.value.written else self._result)(each)
         for side in (0, 1):
             self._gradients(side, [each for each in lone if each.side == side and each.pair.target.phase != "forward"])
 
@@ -58,8 +60,8 @@ class _Absence:
         self._judgement.outcomes[(None, content) if lone.side else (content, None)] = outcome
 
     def _report(self, lone: _Lone, detail: str, doubt: Doubt | None = None) -> Finding:
-        values = (None, lone.value) if lone.side else (lone.value, None)
-        finding = Finding(lone.pair.target, *values, _ABSENT, evidence=Evidence.ABSENT, detail=detail, doubt=doubt)
+        value, other = (None, lone.value) if lone.side else (lone.value, None)
+        finding = Finding(lone.pair.target, value, other, _ABSENT, evidence=Evidence.ABSENT, detail=detail, doubt=doubt)
         finding.time = self._times[0][lone.pair.target]
         (self._judgement.doubts if doubt else self._judgement.findings).append(finding)
         self._decide(lone, Outcome(Kind.UNCHECKED, doubt.value) if doubt else Outcome(Kind.OVER, "", math.inf))
@@ -88,7 +90,7 @@ class _Absence:
         outer = self._measured.pairing.pairs.get(pair.target.parent) if pair.target.parent else None
         if outer is None or not outer.outputs:
             return False
-        return all(self._judgement.outcome(*port).kind in (Kind.EQUAL, Kind.WITHIN) for port in outer.outputs if all(port))
+        return all(self._judgement.outcome(*port).passed for port in outer.outputs if all(port))
 
     @functools.cached_property
     def _last_reads(self) -> list[dict[Content, int]]:
@@ -117,13 +119,13 @@ class _Absence:
         return {each for pair, outcome in outcomes if outcome.kind is not Kind.UNCHECKED and all(pair) for each in pair}
 
     def _agrees_with_a_write(self, lone: _Lone) -> bool:
-        """A compiled graph names each tensor that it changed. An eager run shows the same only as an operator's write."""
+        """A compiled graph names each tensor that it changed. An eager run shows that only as an operator's write."""
         if not calls.in_graph((lone.pair.target, lone.pair.reference)[lone.side]):
             return False
         mine, shape = lone.value.content, lone.value.shape
         written = (v.content for r in self._measured.views[1 - lone.side].records for v in r.outputs if v.written)
         found = (self._measured.distances.between(mine, other) for other in written if other.line.shape == shape)
-        allowed = rounding.FORWARD_MARGIN * rounding.unknown_past(self._measured.precision.unit) / 4
+        allowed = thresholds.FORWARD_MARGIN * rounding.unknown_past(self._measured.precision.unit) / 4
         return any(distance and distance.symmetric <= allowed for distance in found)
 
     # Backward
@@ -138,14 +140,16 @@ class _Absence:
         mine, theirs = self._with_gradient[side], self._with_gradient[1 - side]
         missing = {name for name, norm in mine.items() if norm and name not in theirs}
         owners = {each: name for each in lone if (name := self._owner(each)) is not None}
-        passed_on = [each for each in lone if each not in owners and each.value.norm and not calls.is_update(each.pair.target)]
+        passed_on = [
+            each for each in lone if each not in owners and each.value.norm and not calls.is_update(each.pair.target)
+        ]
         count = f" {len(missing):,} of {len(mine):,} parameters get none." if len(missing) > 1 else ""
         has_effect = missing or any(calls.is_root(each.pair.target) for each in passed_on)
         has_effect = has_effect or any(finding.record.phase == "backward" for finding in self._judgement.findings)
-        if has_effect and self._report_cut(side, passed_on + given, bool(missing), count):
-            reported = missing.copy()
-        else:
-            reported = set()
+        # A compiled graph does not show every gradient that crosses a module's edge.
+        cut = [each for each in passed_on + given if not calls.in_graph((each.pair.reference, each.pair.target)[side])]
+        is_cut = has_effect and self._report_cut(side, cut, bool(missing), count)
+        reported = missing.copy() if is_cut else set()
         for each, name in owners.items():
             if name in reported:
                 self._decide(each, Outcome(Kind.OVER, "", math.inf))
@@ -166,14 +170,18 @@ class _Absence:
         for pair in self._modules:
             for port in pair.inputs if pair.target.line.phase == "backward" else ():
                 forward = (pair.target, pair.reference)[1 - side].forward
-                if (value := port[side]) and not port[1 - side] and value.norm and forward is not None:
-                    if any(result.path == value.path for result in forward.outputs):
-                        found.append(_Lone(pair, value, side, is_input=True))
+                results = {result.path for result in forward.outputs} if forward and not all(port) else ()
+                if (value := port[side]) and value.norm and value.path in results:
+                    found.append(_Lone(pair, value, side, is_input=True))
         return found
 
     def _owner(self, lone: _Lone) -> str | None:
         record = (lone.pair.target, lone.pair.reference)[lone.side]
-        return lone.value.path if calls.is_update(record) else _parameter_of(self._measured.views[lone.side], record, lone.value)
+        return (
+            lone.value.path
+            if calls.is_update(record)
+            else _parameter_of(self._measured.views[lone.side], record, lone.value)
+        )
 
     @functools.cached_property
     def _with_gradient(self) -> list[dict[str, float]]:
@@ -199,7 +207,13 @@ class _Absence:
     def _parameters(self) -> list[set[str | None]]:
         """For each run, the parameters that its calls use."""
         return [
-            {view.name_of(v) for r in view.records if r.line.phase == "forward" for v in r.inputs if v.role == "parameter"}
+            {
+                view.name_of(v)
+                for r in view.records
+                if r.line.phase == "forward"
+                for v in r.inputs
+                if v.role == "parameter"
+            }
             for view in self._measured.views
         ]
 
@@ -238,9 +252,12 @@ class _Absence:
         pairs = self._measured.pairing.pairs.values()
         paired = {(pair.target, pair.reference)[side] for pair in pairs if pair.target.line.kind == "op"}
         records = self._measured.views[side].records
-        used = {v.content for r in records if r.phase == "forward" and base_name(r.op) != "detach" for v in (*r.inputs, *r.outputs * (r.kind == "module"))}
-        found = (r for r in reversed(records) if r.kind == "op" and r.phase == "forward" and r.call is not None)
-        return next((r for r in found if base_name(r.op) == "detach" and r not in paired and r.outputs and r.outputs[0].content in used and not r.recomputed), None)
+        forward = [record for record in records if record.phase == "forward"]
+        detaches = [r for r in forward if r.kind == "op" and base_name(r.op) == "detach"]
+        used = {v.content for r in forward if base_name(r.op) != "detach" for v in r.inputs}
+        used.update(v.content for r in forward if r.kind == "module" for v in r.outputs)
+        lone = (r for r in reversed(detaches) if r.call is not None and r not in paired and not r.recomputed)
+        return next((r for r in lone if r.outputs and r.outputs[0].content in used), None)
 
 
 def _parameter_of(view: View, record: Record, value: Value) -> str | None:

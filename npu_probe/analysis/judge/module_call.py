@@ -5,12 +5,15 @@ to a choice or at a step can add to it.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from npu_probe.analysis.distance import largest, scale
-from npu_probe.analysis.judge import rounding
+from npu_probe.analysis import thresholds
+from npu_probe.analysis.distance import largest, peak_share, scale
+from npu_probe.analysis.judge import flips, rounding
 from npu_probe.analysis.judge.outcomes import Finding
-from npu_probe.analysis.judge.rounding import Expected, Precision
+from npu_probe.analysis.judge.rounding import Expected
+from npu_probe.analysis.measure.precision import Precision
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import ROUNDOFF, UNITS
 from npu_probe.storage.records import Content, Record
@@ -18,9 +21,8 @@ from npu_probe.storage.records import Content, Record
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:
-    """What is known of a call so far. With no `record`, it is the code outside every module."""
+    """What is known of a call so far. With no `pair`, it is the code outside every module."""
 
-    record: Record | None
     pair: Pair | None
     outer: "ModuleCall | None"
     unit: float
@@ -34,7 +36,7 @@ class ModuleCall:
     has_children: bool = False
     attends: bool = False
     has_mask: bool = False
-    makes_loss: float | None = None  # its size, if the call gives a single number
+    loss: float | None = None  # its size, if the call gives a single number
     step_error: float = 0.0  # of values that it has put through a step function
     flip: Finding | None = None
     rerouted: bool = False  # it holds integers that rounding has flipped, and may select or sort by them
@@ -44,73 +46,45 @@ class ModuleCall:
     noise: float = 0.0  # the largest absolute error of values that are nothing but rounding
     only_noise: bool = False  # all gradients that it was given are such
 
+    @property
+    def paired(self) -> Pair:
+        """Its `pair`, where it is known to be a module's call."""
+        assert self.pair is not None
+        return self.pair
+
+    @property
+    def is_root(self) -> bool:
+        """Whether no paired module call is around it."""
+        return self.outer is None or self.outer.pair is None
+
     def expected(self, precision: Precision, value: Content, error: float, hops: float) -> Expected:
         """For an activation or its gradient that the call's own code made from values that are `error` off."""
         typical = error + rounding.roundings(self.unit, hops)
         forward = self.forward if self.is_backward and self.forward is not None else self
         gain, rule = max((forward.attention_gain(), "attention"), (self._loss_gain(forward), "a loss"))
         rule = rule if gain > 1 else "the error of the module's inputs"
-        spacing = precision.gradient_spacing if self.is_backward else precision.spacing
-        floor = spacing and rounding.UNDERFLOW_SPACINGS * spacing * math.sqrt(value.size)
-        floor = max(floor, rounding.CONSEQUENCE_MARGIN * self.noise)
+        floor = max(precision.underflow(value.size, self.is_backward), thresholds.CONSEQUENCE_MARGIN * self.noise)
         if not self.is_backward:
             gain, floor = max(gain, self._rectifier_gain(value)), max(floor, self._angle_error(value))
-            return Expected(rule, typical, rounding.FORWARD_MARGIN * gain, floor, None, not self.flip)
+            return Expected(rule, typical, thresholds.FORWARD_MARGIN * gain, floor, None, not self.flip)
         if forward.step_error:
-            typical += rounding.share_that_jumps(forward.step_error, value.size or 1, rounding.peak_share(value)) / 2
+            typical += rounding.share_that_jumps(forward.step_error, value.size or 1, peak_share(value)) / 2
             rule = "a step in the gradient"
         # With one key, or a row that is all padding, the gradients of queries and keys are zero in theory.
-        is_sharp = forward.attends and min(precision.units) <= UNITS["float32"]
-        noise = rounding.true_zero(precision, self.arriving) if is_sharp else None
-        return Expected(rule, typical, rounding.BACKWARD_MARGIN * gain, floor, noise)
+        may_be_zero = forward.attends and min(precision.units) <= UNITS["float32"]
+        zero = rounding.true_zero(precision, self.arriving) if may_be_zero else None
+        return Expected(rule, typical, thresholds.BACKWARD_MARGIN * gain, floor, zero)
 
     def attention_gain(self) -> float:
-        """Softmax turns the absolute error of a score into a relative one, and scores grow with queries and keys."""
-        if not self.attends:
-            return 1.0
-        made = self.values[self._given :] or self.values
-        first, second = (sorted(map(_rms, made), reverse=True) * 2 + [0.0, 0.0])[:2]
-        return max(1.0, first * second / rounding.SCORE_SIZE)
+        return attention_gain(self.values[self._input_count() :] or self.values) if self.attends else 1.0
 
-    def _rectifier_gain(self, result: Content) -> float:
-        """An activation function keeps the error of the large elements, and drops the norm of the negative ones."""
-        top, size = result.summary.max, _rms(result)
-        if not (top and size and self.values) or (source := self.values[-1]).line.shape != result.line.shape:
-            return 1.0
-        return max(1.0, _rms(source) / size / rounding.RECTIFIED_SHARE) if 0.5 < top / (source.summary.max or math.inf) < 1.1 else 1.0
-
-    def _angle_error(self, result: Content) -> float:
-        """Sines of large positions or timesteps hold the absolute error that float32 leaves in their angles."""
-        if self.record is None or self.has_children or largest(result.summary) > 2:
-            return 0.0
-        if any(value.role == "parameter" for value in self.record.inputs):
-            return 0.0
-        reach = max((largest(v.content.summary) for v in self.record.inputs if len(v.content.line.shape) <= 2), default=0.0)
-        return reach * min(self.unit, 2 * ROUNDOFF["float32"]) * math.sqrt(result.size) if reach > 16 else 0.0
+    def choice_error(self) -> float:
+        """The error of the scores that it may choose by, relative to their spread."""
+        return (self.error + self.unit) * max(map(flips.offset_of, self.values[-4:]), default=1.0)
 
     def crest(self) -> float:
         """How far the largest element of its first input stands out."""
         return largest(self.values[0].summary) / (_rms(self.values[0]) or 1.0) if self.values else 0.0
-
-    def _loss_gain(self, forward: "ModuleCall") -> float:
-        """Cross entropy does the same to the error of a logit, and a small loss is a difference of near numbers."""
-        if forward.makes_loss is None and not (self.record is None and self.is_backward):
-            return 1.0
-        size = _rms(forward.values[-1]) if forward.values and forward.record else max(map(_rms, forward.values), default=0)
-        if forward.makes_loss is None:
-            return max(rounding.UNSEEN_LOSS_GAIN, size / rounding.LOGIT_SIZE)
-        size = max(size, *map(_rms, forward.values[: forward._given]), 0.0) if not forward.has_children else size
-        return max(1.0, size / rounding.LOGIT_SIZE / min(1.0, math.sqrt(forward.makes_loss) or 1.0))
-
-    @property
-    def _given(self) -> int:
-        """How many of `values` are its own inputs."""
-        inputs = {value.content for value in self.record.inputs} if self.record else set()
-        return next((n for n, value in enumerate(self.values) if value not in inputs), len(self.values))
-
-    def choice_error(self) -> float:
-        """The error of the scores that it may choose by, relative to their spread."""
-        return (self.error + self.unit) * max(map(rounding.offset_of, self.values[-4:]), default=1.0)
 
     def shows_step(self, value: Content, other: Content) -> bool:
         """Whether it made this by a piecewise linear function: cut off at zero, or with the largest element kept."""
@@ -122,6 +96,48 @@ class ModuleCall:
         given = [(a.content.summary, b.content.summary) for a, b in self.pair.inputs if a and b]
         return any((a.max, b.max) == (mine.max, theirs.max) and a.norm != mine.norm for a, b in given)
 
+    def _rectifier_gain(self, result: Content) -> float:
+        """An activation function keeps the error of the large elements, and drops the norm of the negative ones."""
+        top, size = result.summary.max, _rms(result)
+        if not (top and size and self.values) or (source := self.values[-1]).line.shape != result.line.shape:
+            return 1.0
+        keeps_largest = 0.5 < top / (source.summary.max or math.inf) < 1.1
+        return max(1.0, _rms(source) / size / thresholds.RECTIFIED_SHARE) if keeps_largest else 1.0
+
+    def _angle_error(self, result: Content) -> float:
+        """Sines of large positions or timesteps hold the absolute error that float32 leaves in their angles."""
+        if self.pair is None or self.has_children or largest(result.summary) > 2:
+            return 0.0
+        inputs = self.pair.target.inputs
+        if any(value.role == "parameter" for value in inputs):
+            return 0.0
+        reach = max((largest(v.content.summary) for v in inputs if len(v.content.line.shape) <= 2), default=0.0)
+        return reach * min(self.unit, 2 * ROUNDOFF["float32"]) * math.sqrt(result.size) if reach > 16 else 0.0
+
+    def _loss_gain(self, forward: "ModuleCall") -> float:
+        """Cross entropy amplifies the error of a logit as softmax does, and a small loss is a small difference."""
+        if forward.loss is None and not (self.pair is None and self.is_backward):
+            return 1.0
+        logits = forward.values[-1:] if forward.pair is not None and forward.has_children else forward.values
+        gain = max(map(_rms, logits), default=0.0) / thresholds.LOGIT_SIZE
+        if forward.loss is None:
+            return max(thresholds.UNSEEN_LOSS_GAIN, gain)
+        return max(1.0, gain / min(1.0, math.sqrt(forward.loss) or 1.0))
+
+    def _input_count(self) -> int:
+        """How many of `values` are its own inputs."""
+        inputs = {value.content for value in self.pair.target.inputs} if self.pair else set()
+        return next((n for n, value in enumerate(self.values) if value not in inputs), len(self.values))
+
+
+def attention_gain(operands: Sequence[Content]) -> float:
+    """How much attention amplifies an error, if the largest two operands are its queries and keys.
+
+    Softmax turns the absolute error of a score into a relative one, and scores grow with both.
+    """
+    first, second = [*sorted(map(_rms, operands), reverse=True) * 2, 0.0, 0.0][:2]
+    return max(1.0, first * second / thresholds.SCORE_SIZE)
+
 
 def has_heads(record: Record) -> bool:
     """Whether it is an attention module, as its number or size of heads shows."""
@@ -132,7 +148,7 @@ def weight_error(error: float, weight: Content, call: Record) -> float:
     """What a parameter's error means for the call's result. A bias near zero can be far off and change nothing."""
     if len(weight.line.shape) > 1 or not call.outputs:
         return error
-    absolute = min(error, 2.0) * max(_rms(weight), largest(weight.summary) / 8)
+    absolute = error * max(_rms(weight), largest(weight.summary) / 8)
     return min(error, absolute / min(1.0, _rms(call.outputs[0].content) or 1.0))
 
 

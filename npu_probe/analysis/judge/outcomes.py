@@ -1,6 +1,7 @@
 """What the judge decides: one outcome for each value, and a finding for each difference that it cannot explain."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from npu_probe.storage.records import Content, Record, Value
 
 
 class Kind(enum.Enum):
+    """What became of a value."""
+
     EQUAL = "equal"
     WITHIN = "within"
     OVER = "over"
@@ -16,16 +19,27 @@ class Kind(enum.Enum):
 
 
 class Outcome(NamedTuple):
+    """What the judge says of one pair of values, or of a value that only one run has."""
+
     kind: Kind
     why: str = ""  # the rule that allows it, or the reason that it is unchecked
     error: float = 0.0  # relative to the smaller of the two norms
     allowed: float = 0.0  # the largest error that would have been `within`
+
+    @property
+    def passed(self) -> bool:
+        return self.kind in (Kind.EQUAL, Kind.WITHIN)
 
 
 EQUAL = Outcome(Kind.EQUAL)
 ONE_SIDED = Outcome(Kind.UNCHECKED, "only one run has it")
 UNMEASURED = Outcome(Kind.UNCHECKED, "it was not measured in both runs")
 NOISE = "nothing but rounding in both runs"  # the rule for a value that is zero in theory, or underflows
+AFTER_FLIP = "it follows from a flipped choice"
+
+
+def only_noise(error: float) -> Outcome:
+    return Outcome(Kind.WITHIN, NOISE, error, math.inf)
 
 
 class Evidence(enum.Enum):
@@ -73,6 +87,12 @@ class Finding:
     subject: Record | None = None  # the call to name, if that is not `record`; it may be the reference's
     time: int = 0  # its place in the run
 
+    @property
+    def values(self) -> tuple[Value, Value]:
+        """The target's and the reference's, where both runs are known to have one."""
+        assert self.value is not None and self.other is not None
+        return self.value, self.other
+
 
 @dataclass
 class Judgement:
@@ -89,5 +109,5 @@ class Judgement:
     resolutions: dict[tuple[str, int | None, str], float] = field(default_factory=dict)
 
     def outcome(self, value: Value | None, other: Value | None) -> Outcome:
-        found = self.outcomes.get((value and value.content, other and other.content))
+        found = self.outcomes.get((value.content if value else None, other.content if other else None))
         return found or (UNMEASURED if value and other else ONE_SIDED)

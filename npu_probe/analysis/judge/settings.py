@@ -61,7 +61,11 @@ def differing_settings(target: Record, reference: Record) -> list[Setting]:
     found: list[Setting] = []
     for name in {**mine, **theirs}:
         a, b = mine.get(name, _DEFAULT), theirs.get(name, _DEFAULT)
-        if a == b or name.partition(" of group")[0] in _INEFFECTIVE or (is_module and not (name in mine and name in theirs)):
+        if (
+            a == b
+            or name.partition(" of group")[0] in _INEFFECTIVE
+            or (is_module and not (name in mine and name in theirs))
+        ):
             continue
         if isinstance(a, list) and isinstance(b, list) and len(a) == len(b) and any(type(x) is float for x in a):
             a, b = next(((x, y) for x, y in zip(a, b, strict=True) if x != y), (a, b))
@@ -86,7 +90,9 @@ def _can_matter(name: str, *calls: Record) -> bool:
     if name == "training":
         has_state = any(value.role == "buffer" for value in calls[0].inputs)
         return has_state or any(_is_for_training(key) and rate for c in calls for key, rate in c.arguments.items())
-    is_rate = _is_for_training(name) and all(isinstance(rate := c.arguments[name], float | int) and rate < 1 for c in calls)
+    is_rate = _is_for_training(name) and all(
+        isinstance(rate := c.arguments[name], float | int) and rate < 1 for c in calls
+    )
     return not is_rate or any(call.arguments.get("training", True) for call in calls)
 
 

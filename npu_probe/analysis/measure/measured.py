@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance, Distances, scale
-from npu_probe.analysis.judge.rounding import Precision, precision_of
 from npu_probe.analysis.measure.loss_scale import LossScale, find_loss_scale
 from npu_probe.analysis.measure.padding import Padding
+from npu_probe.analysis.measure.precision import Precision, precision_of
 from npu_probe.analysis.pair.records import Pairing, pair_records
 from npu_probe.storage.records import Content
 
@@ -16,6 +16,8 @@ Noise = Mapping[Content, Distance]  # how far a second healthy run is from each 
 
 @dataclass(frozen=True)
 class Measured:
+    """One step of two runs. Distances are computed when they are first asked for."""
+
     target: View
     reference: View
     pairing: Pairing
@@ -48,11 +50,12 @@ def measure(target: View, reference: View, noise: Noise, exact: bool = False) ->
 
 
 def measure_noise(healthy: View, reference: View) -> Noise:
+    """How far a second healthy run is from the reference, wherever they differ."""
     noise: dict[Content, Distance] = {}
     measured = measure(healthy, reference, {})
     for pair in measured.pairing.pairs.values():
         for value, other in (*pair.inputs, *pair.outputs) if pair.certain else ():
-            if value and other and (distance := measured.distances.between(value.content, other.content)):
-                if distance.absolute:
-                    noise.setdefault(other.content, distance)
+            distance = measured.distances.between(value.content, other.content) if value and other else None
+            if other and distance and distance.absolute:
+                noise.setdefault(other.content, distance)
     return noise

@@ -27,14 +27,14 @@ class Padding:
         return root in self._without_keys
 
     def real_rows(self, root: int | None, value: Content, other: Content) -> Distance | None:
-        """The distance over the rows that are no padding. None unless both were saved, and have a row for each token."""
+        """The distance without the padded rows. None unless both were saved, and have a row for each token."""
         shape = value.line.shape
         for mask in self._masks.get(root, []) if value.saved and shape == other.line.shape else ():
             batch, length = mask.line.shape
             if (kept := known_elements(mask)) is None:
                 continue
             rows: NDArray[np.bool_] = kept.reshape(batch, length) > 0
-            if len(shape) > 2 and shape[:2] == (batch, length) or len(shape) == 2 and shape[0] == batch * length:
+            if (len(shape) > 2 and shape[:2] == (batch, length)) or (len(shape) == 2 and shape[0] == batch * length):
                 return self._distances.of_rows(value, other, rows)
             if len(shape) == 4 and (shape[0], shape[2]) == (batch, length):
                 return self._distances.of_rows(value, other, np.repeat(rows[:, None], shape[1], 1))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from npu_probe.analysis.calls import in_graph, is_transparent
 from npu_probe.analysis.distance import Distances
 from npu_probe.analysis.pair.ports import Port, pair_ports
-from npu_probe.analysis.pair.sequences import align
+from npu_probe.analysis.sequences import align
 from npu_probe.numerics.operators import base_name
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
@@ -160,7 +160,9 @@ def _nearest_roots(mine: list[_Root], theirs: list[_Root], distances: Distances)
                 waiting[key(root)].append(root)
         for root in mine:
             if root[0] not in pairs and (others := waiting[key(root)]):
-                nearest = others[0] if key is _root_bits else min(others, key=lambda o: _apart(root[2], o[2], distances))
+                nearest = (
+                    others[0] if key is _root_bits else min(others, key=lambda o: _apart(root[2], o[2], distances))
+                )
                 others.remove(nearest)
                 pairs[root[0]] = nearest[0]
     return pairs

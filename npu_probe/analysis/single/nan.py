@@ -66,7 +66,9 @@ def find_nonfinite(run: Run) -> NanInspection:
     result = NanInspection()
     discarded: Culprit | None = None
     for step in run.steps:
-        tracers = [_Tracer(without_boundaries(view_of(run, step, rank))) for rank in run.ranks if step in run.steps_of(rank)]
+        tracers = [
+            _Tracer(without_boundaries(view_of(run, step, rank))) for rank in run.ranks if step in run.steps_of(rank)
+        ]
         result.checked += sum(tracer.measured for tracer in tracers)
         for gap in [] if result.gaps else [gap for tracer in tracers for gap in tracer.gaps]:
             result.add_gap(gap)

@@ -88,7 +88,11 @@ def rows(step: int, rank: int, compared: ComparedStep, culprits: set[str]) -> It
         call: list[Cell] = [step, rank, record.name, record.module, record.op, record.phase]
         for side, ports in zip(("input", "output"), sides, strict=True):
             for value, other in ports:
-                either, apart, outcome = value or other, details.between(value, other), compared.judgement.outcome(value, other)
+                either, apart, outcome = (
+                    value or other,
+                    details.between(value, other),
+                    compared.judgement.outcome(value, other),
+                )
                 assert either is not None
                 yield [
                     *(*call, side, either.path, either.role, result, apart.basis, apart.error, *apart.measures),
@@ -99,7 +103,7 @@ def rows(step: int, rank: int, compared: ComparedStep, culprits: set[str]) -> It
 
     for record, pair, outcome in target_calls(compared):
         result = "culprit" if record.name in culprits else outcome.kind.value if pair else "only in target"
-        yield from of_call(record, pair and pair.reference, result, *ports_of(record, pair))
+        yield from of_call(record, pair.reference if pair else None, result, *ports_of(record, pair))
     paired = {pair.reference for pair in compared.measured.pairing.pairs.values()}
     for record in (*compared.measured.reference.records, *compared.measured.reference.set_aside):
         if record not in paired:

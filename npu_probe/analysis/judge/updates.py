@@ -1,0 +1,131 @@
+"""Judges a step of an optimizer: the parameters and gradients that it is given, and how it moves each parameter."""
+
+import math
+
+from npu_probe.analysis import thresholds
+from npu_probe.analysis.distance import Distance
+from npu_probe.analysis.judge.gradients import Gradients, carried_error, is_vector
+from npu_probe.analysis.judge.outcomes import EQUAL, NOISE, Evidence, Finding, Kind, Outcome, only_noise
+from npu_probe.analysis.judge.settings import decisive_settings
+from npu_probe.analysis.judge.state import CLEAN, UNRELATED, Flow, State
+from npu_probe.analysis.judge.weights import judge_weight
+from npu_probe.analysis.pair.records import Pair
+from npu_probe.numerics.dtypes import UNITS
+from npu_probe.storage.format import GRAD_SCALE
+from npu_probe.storage.records import Value
+
+_Values = tuple[Value, Value]  # the target's and the reference's
+
+
+def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
+    record, drift = pair.target, state.drift
+    given = {a.path: (a, b) for a, b in pair.inputs if a and b}
+    for weight in given.values():
+        if weight[0].role == "parameter" and (suspect := judge_weight(state, record, *weight).suspect):
+            state.report(suspect)
+    errors = _judge_gradients(state, gradients, pair, given)
+    is_set_otherwise = bool(decisive_settings(record, pair.reference, state.least_setting))
+    for value, other in pair.outputs:
+        if not (value and other and value.path in given) or (apart := state.measure(record, value, other)) is None:
+            continue
+        name = value.path
+        error = max(drift.gradients.get(name, 0.0), 0.0 if name in errors else drift.state)
+        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error)
+        evidence = Evidence.BITS if state.measured.exact else Evidence.UPDATE
+        if is_set_otherwise and not apart.identical:
+            outcome, evidence = Outcome(Kind.OVER, "", apart.symmetric), Evidence.SETTING
+        finding = None
+        if outcome.kind is Kind.OVER:
+            finding = state.finding(
+                record, value, other, distance, outcome, carried_error(errors.get(name, error), False)
+            )
+            finding.evidence, finding.parameter = evidence, name
+        _conclude(state, value, other, outcome, finding)
+        state.flows[value.content] = Flow(min(apart.symmetric, UNRELATED))
+        if outcome.allowed < math.inf:
+            state.note_resolution((record.module, record.line.id, record.line.phase), outcome.allowed)
+        drift.tensors[name] = apart.symmetric
+        drift.written.add(name)
+        drift.accumulated.pop(name, None)
+
+
+def _judge_gradients(state: State, gradients: Gradients, pair: Pair, given: dict[str, _Values]) -> dict[str, float]:
+    """Returns the error of each, by the name of its parameter."""
+    record, errors = pair.target, {}
+    is_fused = any(value.path == GRAD_SCALE for value in (*record.inputs, *pair.reference.inputs))
+    for path, (value, other) in given.items():
+        if value.role != "gradient" or (distance := state.measure(record, value, other)) is None:
+            continue
+        name = path.removesuffix(".grad")
+        outcome = gradients.weigh_given(name, value, other, distance)
+        errors[name] = carried_error(outcome.error, outcome.why is NOISE)
+        state.drift.gradients[name] = max(state.drift.gradients.get(name, 0.0), errors[name])
+        if is_fused or not gradients.is_last_seen(name, value):
+            finding = None
+            if outcome.kind in (Kind.OVER, Kind.UNCHECKED):
+                finding = state.finding(record, value, other, distance, outcome, gradients.error_of(name))
+                finding.at_input, finding.parameter = True, name
+            _conclude(state, value, other, outcome, finding)
+    return errors
+
+
+def _conclude(state: State, value: Value, other: Value, outcome: Outcome, finding: Finding | None) -> None:
+    """Reports the finding, or else an operator's that has had an effect here."""
+    suspect = state.flows.get(value.content, CLEAN).suspect
+    if finding is None and suspect and suspect.certain and outcome.why is not NOISE and outcome.kind is not Kind.EQUAL:
+        finding, suspect.time = suspect, state.time
+    if finding is not None and not (state.measured.exact and state.judgement.findings):
+        state.report(finding)
+    state.accept(value, other, outcome)
+
+
+def _weigh_update(
+    state: State, before: _Values, after: _Values, apart: Distance, error: float
+) -> tuple[Outcome, Distance]:
+    """The outcome of `after - before` in the parameter's own dtype, and the distance that it rests on.
+
+    `error` is the worst of its gradients so far. An optimizer that divides by the gradient's size moves an element by a
+    full step even if its gradient is mere rounding, so an error e in the gradient becomes one of about its root.
+    """
+    measured, (value, other) = state.measured, after
+    unit = max(UNITS.get(each.dtype, 0.0) for each in after)
+    allowed = thresholds.UPDATE_MARGIN * math.sqrt(error) + thresholds.FORWARD_MARGIN * unit
+    if error and is_vector(value):
+        allowed = max(allowed, thresholds.VECTOR_UPDATE)
+    allowed = min(allowed, thresholds.HIGHEST_UPDATE)
+    if apart.identical and not error:
+        return EQUAL._replace(allowed=allowed), apart
+    if apart.special or (measured.exact and not apart.identical):
+        return Outcome(Kind.OVER, "", apart.symmetric, allowed), apart
+    update = measured.distances.of_updates((before[0].content, before[1].content), (value.content, other.content))
+    if update is None:
+        return Outcome(Kind.UNCHECKED, "its change could not be measured"), apart
+    # Storing the new value rounds it, by an amount that has nothing to do with the size of the update.
+    stored = (
+        1.5 * unit if unit > UNITS["float32"] else max(unit / 8, 0.0 if update.exact else thresholds.SKETCHED_UPDATE)
+    )
+    floor, norm = stored * measured.norm(value.content, other.content), update.norm or 1.0
+    off = max(0.0, update.absolute - floor) / norm
+    resize = max(0.0, abs(update.target_norm - update.reference_norm) - floor) / norm
+    normal = measured.noise.get(other.content)
+    is_normal = normal is not None and apart.absolute <= thresholds.NOISE_MARGIN * normal.absolute
+    is_wrong = off > allowed or resize > max(thresholds.RESIZED, error) or _is_lost(before, after, update)
+    if is_wrong and error < UNRELATED and not is_normal:
+        return Outcome(Kind.OVER, "", update.symmetric, allowed), update
+    if error >= UNRELATED or floor > update.norm:
+        return only_noise(off), update
+    return Outcome(Kind.WITHIN, "the error of its gradients", off, allowed + floor / norm), update
+
+
+def _is_lost(before: _Values, after: _Values, update: Distance) -> bool:
+    """Whether a parameter kept its bits in one run, though the other run's update would have changed many of them.
+
+    Elements near zero are spaced finely, so a tensor with both signs shows even an update that is below its rounding.
+    """
+    for old, new, step in zip(before, after, (update.reference_norm, update.target_norm), strict=True):
+        if old.fingerprint is not None and old.fingerprint == new.fingerprint and new.norm:
+            unit = UNITS.get(new.dtype, 1.0)
+            has_small_elements = (new.min or 0) < 0 < (new.max or 0)
+            if step / new.norm > unit * (min(1.0, 200 / new.content.size) if has_small_elements else 1.0):
+                return step / new.norm > thresholds.SKETCHED_UPDATE or update.exact
+    return False
