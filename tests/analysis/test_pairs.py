@@ -69,3 +69,12 @@ def test_pair_from_a_public_report(name, tmp_path):
     pair = FIELD[name]
     result = npu_probe.compare(pair.record(tmp_path / "target"), pair.reference.record(tmp_path / "reference"))
     assert pair.is_answered(result), (result.culprits, result.gaps)
+
+
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_another_activation_is_found_where_large_values_hide_its_error(tmp_path):
+    """T5's activations are so large that SiLU nearly equals ReLU on them."""
+    pair = GROWN["t5_silu_for_relu_bf16"]
+    result = npu_probe.compare(pair.record(tmp_path / "target"), pair.reference.record(tmp_path / "reference"))
+    assert pair.is_answered(result), (result.verdict, result.culprits, result.gaps)
