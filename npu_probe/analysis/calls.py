@@ -28,6 +28,11 @@ def is_transparent(record: Record) -> bool:
     return record.line.kind == "op" and only_moves(record.line.op)
 
 
+def is_view(record: Record) -> bool:
+    """Whether it is an operator whose result lies in its input's memory."""
+    return record.line.kind == "op" and bool(record.outputs) and record.outputs[0].content.base is not None
+
+
 def is_update(record: Record) -> bool:
     """Whether it stands for a whole step of an optimizer."""
     return record.line.phase == "optimizer" and record.line.kind == "module"

@@ -9,6 +9,7 @@ from npu_probe.analysis.explain.facts import Facts, allocation_of, has_nonfinite
 from npu_probe.analysis.explain.places import Place
 from npu_probe.analysis.explain.tokens import describe_flip
 from npu_probe.analysis.judge.outcomes import Evidence, Finding
+from npu_probe.analysis.judge.rounding import is_unrelated
 from npu_probe.analysis.judge.settings import differing_settings
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.numerics.nonfinite import counts
@@ -84,7 +85,8 @@ def _unrecorded_write(facts: Facts, finding: Finding, place: Place) -> Cause | N
     (value, other), record = finding.values, place.record
     if record.inputs and all(each.status == fmt.DEFERRED and each.producer is None for each in record.inputs):
         return "input", "Its input differs already, and no recorded call made it."
-    if fmt.UNINITIALISED in (value.status, other.status):
+    # A kernel may also have written just what the memory held before.
+    if fmt.UNINITIALISED in (value.status, other.status) and is_unrelated(finding.distance):
         side = "It" if value.status == fmt.UNINITIALISED else "The reference"
         return "unseen_write", f"{side} leaves `{value.path}` as `empty` allocated it: nothing wrote to it."
     is_earlier = record is not finding.record

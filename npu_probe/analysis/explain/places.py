@@ -79,8 +79,11 @@ class Places:
                 if has_nonfinite(op.outputs) and not has_nonfinite(op.inputs):
                     return op
         is_loose = record.kind == "op" and record.parent is None
+        if is_loose and (writer := self._unwritten(finding)) is not None:
+            return writer
         if (writer := self._unseen_writer(value, region)) is not None:
-            return writer if is_loose or not allocates(writer.op) else maker or record
+            owner = record.parent if calls.is_view(record) else maker
+            return writer if is_loose or not allocates(writer.op) else owner or record
         extra = [op for op in region if op not in self._pairs]
         suspects = (
             [op for op in region if jumps(self._facts, op, finding)]
@@ -116,6 +119,15 @@ class Places:
         while outer is not None and outer is not module and outer not in self._pairs:
             outer = outer.parent
         return outer is module
+
+    def _unwritten(self, finding: Finding) -> Record | None:
+        """The last allocation of its form before it is read, if it is memory that nothing has written."""
+        value, reader = finding.values[0], finding.record
+        if value.status != fmt.UNINITIALISED:
+            return None
+        earlier = (op for op in reversed(self._facts.operators.values()) if op.id < reader.id and allocates(op.op))
+        form = value.content.size, value.dtype
+        return next((op for op in earlier if any((v.content.size, v.dtype) == form for v in op.outputs)), None)
 
     def _unseen_writer(self, value: Value, region: list[Record]) -> Record | None:
         """The allocation that a kernel filled behind the dispatcher's back, or an opaque operator that read it last."""

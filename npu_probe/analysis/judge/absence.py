@@ -221,30 +221,47 @@ class _Absence:
         """Reports where the other run's backward pass stops, if it does so at a call and not at frozen parameters."""
         if not lone:
             return False
-        first, subject = min(lone, key=self._time_of), self._detach(1 - side)
+        first = min(lone, key=self._moment)
+        subject = self._detach(1 - side)
         record = first.pair.target
         if subject is not None:
             what = "It detaches a value, which ends the backward pass there"
         elif first.is_input:
             subject, what = record.parent, f"It passes no gradient to the result of {record.module or 'the model'}"
-        elif any(each.is_input for each in lone) or not lacks_parameters:  # autograd went on, so the input needed one
+        elif any(each.is_input for each in lone) or not lacks_parameters or self._goes_on(first):
             what = f"It gives no gradient for `{first.value.path}`"
         else:
             return False
         finding = self._report(first, f"{what} in the {_NAMES[1 - side]}.{count}")
-        finding.subject, finding.time, finding.at_input = subject, self._time_of(first), first.is_input
+        finding.subject, finding.time, finding.at_input = subject, self._time_of(first), True
         return True
 
+    def _goes_on(self, lone: _Lone) -> bool:
+        """Whether both runs give a gradient for the input of the call around it, which no frozen layer then precedes."""
+        outer = self._measured.pairing.pairs.get(lone.pair.target.parent) if lone.pair.target.parent else None
+        return outer is not None and any(
+            a and b and not calls.gradient_owner(outer.target, a) for a, b in outer.outputs
+        )
+
+    def _moment(self, lone: _Lone) -> tuple[int, bool]:
+        """When it arose in the run that has it. The other run's records may be empty, and in any order."""
+        record = (lone.pair.target, lone.pair.reference)[lone.side]
+        return (self._starts if lone.is_input else self._times)[lone.side][record], not lone.is_input
+
     def _time_of(self, lone: _Lone) -> int:
-        return (self._starts if lone.is_input else self._times[0])[lone.pair.target]
+        """The place in the target's run before all calls that end after it in the run that has it."""
+        moment, times = self._moment(lone)[0], self._times[lone.side]
+        pairs = self._measured.pairing.pairs.values()
+        return min(self._times[0][p.target] for p in pairs if times[(p.target, p.reference)[lone.side]] >= moment)
 
     @functools.cached_property
-    def _starts(self) -> dict[Record, int]:
-        starts: dict[Record, int] = {}
-        for record, time in self._times[0].items():
-            outer: Record | None = record
-            while outer is not None and outer not in starts:
-                starts[outer], outer = time, outer.parent
+    def _starts(self) -> list[dict[Record, int]]:
+        starts: list[dict[Record, int]] = [{}, {}]
+        for found, times in zip(starts, self._times, strict=True):
+            for record, time in times.items():
+                outer: Record | None = record
+                while outer is not None and outer not in found:
+                    found[outer], outer = time, outer.parent
         return starts
 
     def _detach(self, side: int) -> Record | None:

@@ -11,7 +11,7 @@ from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.module_call import ModuleCall
 from npu_probe.analysis.judge.outcomes import EQUAL, Doubt, Finding, Kind, Outcome, only_noise
 from npu_probe.analysis.judge.rounding import Expected
-from npu_probe.analysis.judge.state import CLEAN, HELD, UNRELATED, State, confirms
+from npu_probe.analysis.judge.state import CLEAN, HELD, UNRELATED, Flow, State, confirms
 from npu_probe.storage.records import Content, Value
 
 
@@ -22,6 +22,7 @@ class _Gradient:
     error: float = 0.0
     absolute: float = 0.0  # summed over the shares so far
     is_noise: bool = True
+    attends: bool = False  # it belongs to an attention module, or to a child of one
     last: Content | None = None
 
 
@@ -92,6 +93,11 @@ class Gradients:
             finding.doubt = held.doubt if held is not None and not rounding.is_gross(distance) else finding.doubt
             flow = state.blame(finding, value, other, distance)
         self._note(name, value, distance, flow.error, flow.is_noise)
+        if not is_sum:
+            forward = call.forward
+            self._known[name].attends |= (
+                forward is None or forward.attends or bool(forward.outer and forward.outer.attends)
+            )
         return 0.0 if flow.is_noise else outcome.allowed
 
     def is_last_seen(self, name: str, value: Value) -> bool:
@@ -106,12 +112,8 @@ class Gradients:
         if distance.identical:
             return EQUAL
         precision, known = self._measured.precision, self._known.get(name)
-        if known is None and self._measured.target.header.config.get("level") == "L1":
-            # Each operator that made it has been judged, and only its size is new.
-            if distance.symmetric > thresholds.LEFTOVERS and len(value.shape) <= 1:
-                return only_noise(distance.symmetric)
-            allowed = thresholds.INHERITED_CEILING * distance.symmetric
-            return Outcome(Kind.WITHIN, "the operators that made it", distance.symmetric, allowed)
+        if known is None and (flow := self._state.flows.get(value.content)) is not None:
+            return self._weigh_traced(value, other, distance, flow)
         if known is not None and known.is_noise and not distance.special:
             return only_noise(distance.symmetric)
         total = math.sqrt(self._squared_errors / self._squared_norms) if self._squared_norms else 0.0
@@ -119,6 +121,22 @@ class Gradients:
         typical = self.error_of(name) + total + 2 * precision.unit
         expected = Expected("the gradient's own error", typical, thresholds.INHERITED_CEILING, floor)
         return rounding.weigh(distance, value.content, expected, self._measured.noise.get(other.content))
+
+    def _weigh_traced(self, value: Value, other: Value, distance: Distance, flow: Flow) -> Outcome:
+        """For a gradient that no module's edge has shown, by the operators that made it."""
+        judged, precision = self._state.judgement.outcome(value, other), self._measured.precision
+        if judged.passed:
+            return judged
+        if flow.is_noise and not distance.special:
+            return only_noise(distance.symmetric)
+        typical = flow.error + rounding.roundings(precision.unit, flow.hops)
+        floor = precision.underflow(value.content.size, is_gradient=True)
+        expected = Expected("the operators that made it", typical, thresholds.BACKWARD_MARGIN, floor)
+        return rounding.weigh(distance, value.content, expected, self._measured.noise.get(other.content))
+
+    def may_cancel(self, name: str) -> bool:
+        """Whether a part of a vector's gradient may be zero in theory, as that of attention's keys is."""
+        return name not in self._known or self._known[name].attends
 
     def error_of(self, name: str) -> float:
         """The error of a parameter's gradient as backward left it, or a guess if that was not seen."""

@@ -104,7 +104,8 @@ class Operators:
     def _inherited(self, record: Record, call: ModuleCall, value: Value) -> Flow:
         """The flow of a value that no recorded operator gave. It can stem from anything in the module so far."""
         state, content = self._state, value.content
-        if content.line.status in (fmt.DESTINATION, fmt.UNINITIALISED):
+        is_empty = content.line.status in (fmt.DESTINATION, fmt.UNINITIALISED) and not calls.is_measured(value)
+        if is_empty and not calls.is_view(record):
             return CLEAN
         if value.role in ("parameter", "buffer"):
             return Flow(min(state.drift.tensors.get(value.name or "", 0.0), UNRELATED))
@@ -118,12 +119,14 @@ class Operators:
         written = self._written.get(content.producer_name or "", CLEAN)
         if content.line.status == fmt.SKIPPED and calls.is_given(value):  # another tool's dump may hold no inputs
             written = Flow(suspect=state.latest_suspect)
-        return join([Flow(error, call.hops * (not call.complete or call.pair is None), None, call.flip), written])
+        hops = call.hops * (not call.complete or call.pair is None) + is_empty  # a kernel fills it before it is read
+        return join([Flow(error, hops, None, call.flip), written])
 
     def _first_read(self, record: Record, call: ModuleCall, value: Value, other: Value, flow: Flow) -> Flow:
         state = self._state
         distance = state.measure(record, value, other)
-        if distance is None and value.status == fmt.UNINITIALISED:
+        # A view reads nothing, and a kernel may have filled the memory by the time that it is read.
+        if distance is None and value.status == fmt.UNINITIALISED and not calls.is_view(record):
             doubt = Finding(record, value, other, Distance(math.inf), at_input=True, doubt=Doubt.UNINITIALISED)
             return flow._replace(suspect=doubt)
         if distance is None or distance.identical:
@@ -168,6 +171,8 @@ class Operators:
             expected = self._expected_by_rule(record, value, other, distance, operands, incoming)
         else:
             expected = self._expected_of_region(call, record, value, incoming)
+            if record.line.phase == "backward" and base_name(record.line.op) == "sum":  # as for a bias
+                expected = expected._replace(zero=rounding.true_zero(self._precision, operands[0][0].norm or 0.0))
         outcome = state.weigh(record, value, other, distance, expected)
         is_set_otherwise = is_twin and record.line.arguments != pair.reference.line.arguments
         is_plain = not (is_choice or is_set_otherwise or incoming.suspect or self._measured.exact)

@@ -25,12 +25,13 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
             state.report(suspect)
     errors = _judge_gradients(state, gradients, pair, given)
     is_set_otherwise = bool(decisive_settings(record, pair.reference, state.least_setting))
+    weakest = 0.0, ""
     for value, other in pair.outputs:
         if not (value and other and value.path in given) or (apart := state.measure(record, value, other)) is None:
             continue
         name = value.path
         error = max(drift.gradients.get(name, 0.0), 0.0 if name in errors else drift.state)
-        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error)
+        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error, gradients.may_cancel(name))
         evidence = Evidence.BITS if state.measured.exact else Evidence.UPDATE
         if is_set_otherwise and not apart.identical:
             outcome, evidence = Outcome(Kind.OVER, "", apart.symmetric), Evidence.SETTING
@@ -43,10 +44,12 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
         _conclude(state, value, other, outcome, finding)
         state.flows[value.content] = Flow(min(apart.symmetric, UNRELATED))
         if outcome.allowed < math.inf:
-            state.note_resolution((record.module, record.line.id, record.line.phase), outcome.allowed)
+            weakest = max(weakest, (outcome.allowed, name))
         drift.tensors[name] = apart.symmetric
         drift.written.add(name)
         drift.accumulated.pop(name, None)
+    if weakest[0]:
+        state.note_resolution((weakest[1], record.line.id, record.line.phase), weakest[0])
 
 
 def _judge_gradients(state: State, gradients: Gradients, pair: Pair, given: dict[str, _Values]) -> dict[str, float]:
@@ -70,9 +73,11 @@ def _judge_gradients(state: State, gradients: Gradients, pair: Pair, given: dict
 
 
 def _conclude(state: State, value: Value, other: Value, outcome: Outcome, finding: Finding | None) -> None:
-    """Reports the finding, or else an operator's that has had an effect here."""
+    """Reports the finding, or the operator's that is behind it or has had an effect here."""
     suspect = state.flows.get(value.content, CLEAN).suspect
-    if finding is None and suspect and suspect.certain and outcome.why is not NOISE and outcome.kind is not Kind.EQUAL:
+    if suspect is not None and finding is not None:
+        finding = suspect if finding.at_input else finding
+    elif suspect is not None and suspect.certain and outcome.why is not NOISE and outcome.kind is not Kind.EQUAL:
         finding, suspect.time = suspect, state.time
     if finding is not None and not (state.measured.exact and state.judgement.findings):
         state.report(finding)
@@ -80,7 +85,7 @@ def _conclude(state: State, value: Value, other: Value, outcome: Outcome, findin
 
 
 def _weigh_update(
-    state: State, before: _Values, after: _Values, apart: Distance, error: float
+    state: State, before: _Values, after: _Values, apart: Distance, error: float, may_cancel: bool
 ) -> tuple[Outcome, Distance]:
     """The outcome of `after - before` in the parameter's own dtype, and the distance that it rests on.
 
@@ -90,7 +95,7 @@ def _weigh_update(
     measured, (value, other) = state.measured, after
     unit = max(UNITS.get(each.dtype, 0.0) for each in after)
     allowed = thresholds.UPDATE_MARGIN * math.sqrt(error) + thresholds.FORWARD_MARGIN * unit
-    if error and is_vector(value):
+    if error and may_cancel and is_vector(value):
         allowed = max(allowed, thresholds.VECTOR_UPDATE)
     allowed = min(allowed, thresholds.HIGHEST_UPDATE)
     if apart.identical and not error:

@@ -1,5 +1,6 @@
 """The judge's walk through one step, in the order of the target's records."""
 
+from npu_probe.analysis import calls
 from npu_probe.analysis.distance import Distance
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.gradients import Gradients
@@ -63,7 +64,7 @@ def _report_last_suspects(state: State) -> None:
     if all(flow.suspect is None or flow.suspect in state.reported for flow in state.flows.values()):
         return
     records = state.measured.target.records
-    reading = (r for r in records if r.line.kind != "op" or not r.outputs or r.outputs[0].content.base is None)
+    reading = (r for r in records if not calls.is_view(r))
     read = {each for record in reading for value in record.inputs for each in (value.content, value.content.base)}
     lasting = last_writes(records)
     for record in records:

@@ -204,12 +204,14 @@ def _pair_operators(
     unpaired = [op for op in (*mine, *theirs) if op not in paired] if len(paired) < len(mine) + len(theirs) else []
     same_computation = all(map(is_transparent, unpaired))
     mixed_lines = {op.origin.code for op in unpaired if op.origin and op.origin.code and not is_transparent(op)}
+    # Autograd sums the gradients of a value as they come, so a cast on the way changes what each partial sum holds.
+    is_regrouped = any(op.line.phase == "backward" and _name(op) == "add" for op in unpaired)
     pairs = []
     for first, second, level in aligned:
         same_line = level == 0 and first.origin is not None and first.origin.code not in mixed_lines
         certain = not unpaired or (not is_transparent(first) and (same_computation or same_line))
         certain &= first.line.op != REGION or (level == 0 and first.line.arguments == second.line.arguments)
-        pairs.append((first, second, certain))
+        pairs.append((first, second, certain and not (is_regrouped and _name(first) == "add")))
     return pairs, [op for op in theirs if op not in paired] if unpaired else [], same_computation
 
 
