@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npu_probe.numerics.operators import adds_scaled_self, allocates, only_moves, reads_only_shape
+from npu_probe.numerics.operators import adds_scaled_self, allocates, only_moves, reads_only_shape, scales_loss
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 
@@ -31,6 +31,12 @@ def is_transparent(record: Record) -> bool:
 def is_view(record: Record) -> bool:
     """Whether it is an operator whose result lies in its input's memory."""
     return record.line.kind == "op" and bool(record.outputs) and record.outputs[0].content.base is not None
+
+
+def keeps_loss_scale(record: Record) -> bool:
+    """In a run with a loss scale: whether it is GradScaler's own operator, or its arithmetic on single numbers."""
+    values = (*record.inputs, *record.outputs)
+    return record.call is None and (scales_loss(record.op) or all(value.content.size == 1 for value in values))
 
 
 def is_update(record: Record) -> bool:

@@ -237,7 +237,7 @@ def _how_it_differs(distance: Distance) -> str:
         return "differs"
     if not (mine and theirs):
         return f"is lost in the {'reference' if mine else 'target'}"
-    if distance.absolute > 0.9 * (mine + theirs):
+    if mine**2 + theirs**2 - distance.absolute**2 < -1.6 * mine * theirs:  # a cosine below -0.8
         return "has the opposite direction"
     return f"is {mine / theirs:.3g} times the reference's" if _is_multiple(distance) else f"is {distance.error:.0%} off"
 

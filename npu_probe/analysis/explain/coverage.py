@@ -10,7 +10,7 @@ from npu_probe.analysis.measure.measured import Measured
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.result import Coverage
 from npu_probe.numerics.dtypes import is_discrete
-from npu_probe.numerics.operators import allocates, scales_loss
+from npu_probe.numerics.operators import allocates, base_name, scales_loss
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record
 
@@ -64,6 +64,10 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
             {(pair.target, pair.reference)[side] for pair in group} for group in (pairs, compared, idle)
         )
         lasting = last_writes(view.records) - judged
+        if measured.pairing.compiled:
+            lasting = {write for write in lasting if not _is_in_compared_buffer(write, judged, checked)}
+        elif measured.target.header.format == measured.reference.header.format:
+            lasting |= _dead_ends(view.records, paired)
         unchecked = _unchecked(view.records, judged, viewing - lasting, checked, lasting)
         unchecked += [
             record
@@ -112,6 +116,7 @@ def _unchecked(
             or _only_feeds(record, feeds)
             or _only_moves_checked(record, checked)
             or (has_modules and _keeps_books(record))
+            or _clears_gradients(record)
             or (is_kernel and all(value.content in checked for value in record.outputs))
             or (line.phase == "optimizer" and line.kind == "op" and (line.root, "optimizer", "module") in judged_later)
             or (record.recomputed and (line.root, "backward", line.kind) in judged_later and _call(record) in repeated)
@@ -137,7 +142,7 @@ def _unchecked(
         if is_lost or not (is_judged or record in idle or is_covered(record, feeds)):
             unchecked.append(record)
     unchecked.reverse()
-    return [record for record in unchecked if not (scales_losses and _keeps_loss_scale(record))]
+    return [record for record in unchecked if not (scales_losses and calls.keeps_loss_scale(record))]
 
 
 def _call(record: Record) -> tuple[int | None, str, str]:
@@ -201,10 +206,34 @@ def _keeps_books(record: Record) -> bool:
     return record.kind == "op" and all(is_discrete(value.dtype) for value in (*record.inputs, *record.outputs))
 
 
-def _keeps_loss_scale(record: Record) -> bool:
-    """GradScaler's own operators, and its arithmetic on single numbers."""
-    values = (*record.inputs, *record.outputs)
-    return record.call is None and (scales_loss(record.op) or all(value.content.size == 1 for value in values))
+def _clears_gradients(record: Record) -> bool:
+    """`zero_grad` does so in place on request. The next sum shows whether it did."""
+    return record.call is None and base_name(record.op) == "zero" and all(v.role != "parameter" for v in record.inputs)
+
+
+def _dead_ends(records: Sequence[Record], paired: set[Record]) -> set[Record]:
+    """One-sided operators inside modules whose real result no call reads. It may be kept, as a growing cache is."""
+    lone = (r for r in records if r.parent is not None and r.line.kind == "op" and r not in paired)
+    computing = [r for r in lone if r.phase == "forward" and r.inputs and r.outputs and not calls.is_transparent(r)]
+    if not computing:
+        return set()
+    given = [v.content for r in records for v in (r.inputs if r.line.kind == "op" else (*r.inputs, *r.outputs))]
+    read = {*given, *(content.base for content in given), *(content.replaces for content in given)}
+    return {
+        record
+        for record in computing
+        if not (record.recomputed or is_discrete(record.outputs[0].dtype) or record.outputs[0].content.size < 2)
+        and not any(value.written or value.content in read for value in record.outputs)
+    }
+
+
+def _is_in_compared_buffer(write: Record, judged: set[Record], checked: set[Content | None]) -> bool:
+    """A compiled graph shows a write only as the whole buffer after the module's call."""
+    names = {
+        (value.content.base or value.content).line.name for value in (*write.inputs, *write.outputs) if value.written
+    }
+    after = write.parent.outputs if write.parent in judged else []
+    return any(value.written and value.name and value.name in names and value.content in checked for value in after)
 
 
 def _beyond_graphs(

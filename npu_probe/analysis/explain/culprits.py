@@ -28,7 +28,7 @@ class Explainer:
             return self._culprit(finding, record, "view", detail)
         if finding.value is None or finding.other is None:
             is_gradient = finding.evidence is Evidence.ABSENT and record.phase != "forward"
-            cause = "gradient" if is_gradient else "result"
+            cause = "gradient" if is_gradient else "update" if finding.evidence is Evidence.UPDATE else "result"
             culprit = self._culprit(finding, finding.subject or record, cause, finding.detail)
             module = culprit.module if finding.parameter is None else _owner(finding.parameter)
             return replace(culprit, module=module, phase="backward" if is_gradient else culprit.phase)

@@ -15,6 +15,9 @@ _REMEDIES = {
     Doubt.REROUTED: "Compare in a wider dtype, in which the same experts are chosen.",
     Doubt.UNSEEN: "Record the next step too, which reads it.",
     Doubt.UNINITIALISED: "Allocate it with `zeros` instead of `empty`.",
+    Doubt.UNREAD: "Record the next step too, which reads it.",
+    Doubt.UNDERFLOW: "Scale the loss, as GradScaler does, or compare in a wider dtype.",
+    Doubt.ALL_FLIPPED: "Compare in a wider dtype, or with more tokens.",
 }
 
 

@@ -107,7 +107,8 @@ class Places:
                 op for op in operators.values() if (op.module, op.call, op.phase) == scope and op.id < record.id
             ]:
                 return own[-1]
-        return operators.get(mine.name, record) if mine else record
+        is_other_operand = finding.values[0].content in self._facts.passed  # it agrees with its maker's partner
+        return operators.get(mine.name, record) if mine and not is_other_operand else record
 
     @functools.cached_property
     def _only_in_reference(self) -> set[str]:

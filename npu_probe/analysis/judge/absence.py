@@ -77,7 +77,15 @@ class _Absence:
         """Eager attention returns its weights and a fused kernel does not, which matters only if they are used."""
         pair, value = lone.pair, lone.value
         records = pair.target, pair.reference
-        if any(calls.in_graph(r) or calls.is_stage(r) or calls.is_described(r) or "raised" in r.flags for r in records):
+        if any(calls.is_stage(r) or calls.is_described(r) or "raised" in r.flags for r in records):
+            return
+        if any(map(calls.in_graph, records)):  # which shows the results of an inner module only where it has taps
+            if (
+                calls.is_root(pair.target)
+                and not calls.in_graph(records[lone.side])
+                and value.content not in self._compared
+            ):
+                self._report(lone, f"Only the {_NAMES[lone.side]} was seen to give `{value.path}`", Doubt.UNSEEN)
             return
         is_used = self._last_reads[lone.side].get(value.content, -1) > self._times[lone.side][records[lone.side]]
         if calls.is_root(pair.target) or (is_used and pair.certain and not self._is_harmless(pair)):
@@ -157,6 +165,13 @@ class _Absence:
                 reported.add(name)
                 detail = f"The parameter {name} gets no gradient in the {_NAMES[1 - side]}.{count}"
                 self._report(each, detail, self._doubt(name, 1 - side)).parameter = name
+            elif calls.is_update(each.pair.target) and name not in self._updated[1 - side] and _has_moved(each):
+                reported.add(name)
+                detail = (
+                    f"The parameter {name} has a gradient, and the {_NAMES[1 - side]}'s optimizer does not update it."
+                )
+                finding = self._report(each, detail, self._doubt(name, 1 - side))
+                finding.parameter, finding.evidence = name, Evidence.UPDATE
 
     def _doubt(self, name: str, lacking: int) -> Doubt | None:
         """A parameter that the other run does not even use may be an idle expert's, or have another name there."""
@@ -204,6 +219,13 @@ class _Absence:
         return found
 
     @functools.cached_property
+    def _updated(self) -> list[set[str]]:
+        """For each run, the parameters that any optimizer is given."""
+        return [
+            {v.path for r in view.records if calls.is_update(r) for v in r.outputs} for view in self._measured.views
+        ]
+
+    @functools.cached_property
     def _parameters(self) -> list[set[str | None]]:
         """For each run, the parameters that its calls use."""
         return [
@@ -237,7 +259,7 @@ class _Absence:
         return True
 
     def _goes_on(self, lone: _Lone) -> bool:
-        """Whether both runs give a gradient for the input of the call around it, which no frozen layer then precedes."""
+        """Whether both runs give a gradient for the input of the call around it, so that no layer is just frozen."""
         outer = self._measured.pairing.pairs.get(lone.pair.target.parent) if lone.pair.target.parent else None
         return outer is not None and any(
             a and b and not calls.gradient_owner(outer.target, a) for a, b in outer.outputs
@@ -275,6 +297,11 @@ class _Absence:
         used.update(v.content for r in forward if r.kind == "module" for v in r.outputs)
         lone = (r for r in reversed(detaches) if r.call is not None and r not in paired and not r.recomputed)
         return next((r for r in lone if r.outputs and r.outputs[0].content in used), None)
+
+
+def _has_moved(lone: _Lone) -> bool:
+    before = (v for v in (lone.pair.target, lone.pair.reference)[lone.side].inputs if v.path == lone.value.path)
+    return all(value.fingerprint != lone.value.fingerprint for value in before)
 
 
 def _parameter_of(view: View, record: Record, value: Value) -> str | None:

@@ -4,10 +4,11 @@ What a module's own code makes, be it its result or a child's input, is held aga
 code could read. So the module is the *maker* of both, and a finding at a child's input is the maker's.
 """
 
+import math
 from dataclasses import replace
 
 from npu_probe.analysis import calls, thresholds
-from npu_probe.analysis.distance import OTHER_SHAPE, Distance, Special, is_reshaped
+from npu_probe.analysis.distance import OTHER_SHAPE, Distance, Special, factor_between, is_reshaped
 from npu_probe.analysis.judge import flips, rounding
 from npu_probe.analysis.judge.module_call import ModuleCall
 from npu_probe.analysis.judge.outcomes import AFTER_FLIP, Doubt, Evidence, Finding, Kind, Outcome, only_noise
@@ -18,8 +19,10 @@ from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Value
+from npu_probe.summary.model import sketch_vector
 
 _UNMEANT = (Doubt.PADDING, Doubt.UNINITIALISED)  # differences in elements that mean nothing
+_UNEXPLAINED = 0.1  # the share of a change that a constant factor may leave over
 
 
 def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, other: Value) -> Flow:
@@ -37,7 +40,10 @@ def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, 
         return _unmeasured(state, maker, call, value, other, traced)
     if distance.identical:
         return CLEAN
-    if is_leftovers(pair, value, other, distance) if at_input else _keeps_leftovers(state, pair, value):
+    if is_leftovers(state, pair, value, other, distance) if at_input else _keeps_leftovers(state, pair, value):
+        if at_input and maker.pair is not None and value.status != fmt.UNINITIALISED:  # unless the call reads it all
+            call.suspect = state.finding(pair.target, value, other, distance, Outcome(Kind.OVER), maker.error)
+            call.suspect.at_input = True
         return state.accept_leftovers(value, other, distance)
     if call.only_noise and not at_input and not distance.special:
         return state.accept(value, other, only_noise(distance.symmetric))
@@ -46,6 +52,8 @@ def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, 
         outcome = state.weigh(pair.target, value, other, distance, expected_at_edge(state, maker, value))
     else:
         outcome = Outcome(Kind.OVER, "", distance.symmetric)
+    if maker.pair is None and not maker.is_backward and thresholds.LEAST_CEILING < outcome.error <= outcome.allowed < 1:
+        outcome = outcome._replace(kind=Kind.UNCHECKED)  # earlier steps may have left that much, or the data differs
     finding = _objection(state, maker, call, value, other, distance, outcome)
     if state.measured.exact and finding is not None:
         return state.demand_bits(traced.suspect or finding, outcome, value, other)
@@ -85,14 +93,27 @@ def has_effect(state: State, pair: Pair, distance: Distance) -> bool:
     return not found or not all(each and each.symmetric <= trace for each in found)
 
 
-def is_leftovers(pair: Pair, value: Value, other: Value, distance: Distance) -> bool:
+def is_leftovers(state: State, pair: Pair, value: Value, other: Value, distance: Distance) -> bool:
     """Whether an input is a cache or an `out` argument that held unrelated values before the call wrote to it."""
     if len(value.shape) < 2 or value.role == "parameter" or not rounding.is_unrelated(distance):
         return False
-    results = pair.target.outputs
-    if fmt.UNINITIALISED in (value.status, other.status) or any(v.content.replaces is value.content for v in results):
+    if fmt.UNINITIALISED in (value.status, other.status):
         return True
-    return value.written and other.written and any(v.written and v.path == value.path for v in results)
+    for mine, theirs in pair.outputs:
+        is_written = mine and mine.written and mine.path == value.path and value.written and other.written
+        if mine and (is_written or mine.content.replaces is value.content):
+            return theirs is None or not _is_carried_on((value, other), (mine, theirs))
+    return False
+
+
+def _is_carried_on(before: tuple[Value, Value], after: tuple[Value, Value]) -> bool:
+    """Whether a write has computed with the old values: it left only NaN, or it scaled their difference."""
+    if any(value.nan_count == value.content.size for value in after):
+        return True
+    a, b, c, d = (sketch_vector(value.content.summary) for value in (*before, *after))
+    if a is None or b is None or c is None or d is None:
+        return False
+    return factor_between(c - d, a - b, _UNEXPLAINED) is not None and math.dist(c - d, a - b) > 1e-4 * math.dist(a, b)
 
 
 def _keeps_leftovers(state: State, pair: Pair, result: Value) -> bool:
@@ -197,10 +218,10 @@ def _suspect_at_result(maker: ModuleCall, finding: Finding) -> tuple[Finding, bo
 def _accept_padded(state: State, maker: ModuleCall, finding: Finding) -> Flow | None:
     """Accepts a value that differs in its padded rows alone. If that cannot be told, the finding gets a doubt."""
     (value, other), root, padding = finding.values, finding.record.line.root, state.measured.padding
-    if finding.evidence is not Evidence.ERROR or finding.distance.special in (Special.SHAPE, Special.MASK):
+    if finding.evidence is not Evidence.ERROR or finding.distance.special is not None:
         return None
     forward = maker.forward or maker
-    if not (root in state.padded or (forward.has_mask and (forward.attends or not forward.has_children))):
+    if not (root in state.padded or (forward.has_mask and (forward.attends or padding.has_rows_without_keys(root)))):
         return None
     distance = padding.real_rows(root, value.content, other.content)
     if distance is not None:

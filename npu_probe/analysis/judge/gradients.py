@@ -45,6 +45,7 @@ class Gradients:
         self._arriving: dict[str, float] = {}  # by module: the norm of the largest gradient that it was given
         self._largest: dict[ModuleCall, float] = {}  # the same for its results
         self._worst = 0.0  # the error of any module call in backward
+        self._lost: Finding | None = None  # the largest `.grad` that was taken for nothing but rounding
         self._squared_errors = self._squared_norms = 0.0  # over all `.grad`s
 
     def note_call(self, call: ModuleCall) -> None:
@@ -93,6 +94,8 @@ class Gradients:
             finding.doubt = held.doubt if held is not None and not rounding.is_gross(distance) else finding.doubt
             flow = state.blame(finding, value, other, distance)
         self._note(name, value, distance, flow.error, flow.is_noise)
+        if is_sum and flow.is_noise and (self._lost is None or distance.norm > self._lost.distance.norm):
+            self._lost = finding
         if not is_sum:
             forward = call.forward
             self._known[name].attends |= (
@@ -100,9 +103,11 @@ class Gradients:
             )
         return 0.0 if flow.is_noise else outcome.allowed
 
-    def is_last_seen(self, name: str, value: Value) -> bool:
-        """Whether it is the `.grad` as backward left it."""
-        return name in self._known and self._known[name].last is value.content
+    def finish(self) -> None:
+        """Single gradients may be lost to rounding. If the greater part of all is, nothing has been checked."""
+        if self._lost is not None and self._squared_errors > thresholds.LEFTOVERS**2 * self._squared_norms:
+            self._lost.doubt = Doubt.UNDERFLOW
+            self._state.report(self._lost)
 
     def weigh_given(self, name: str, value: Value, other: Value, distance: Distance) -> Outcome:
         """The outcome of a gradient as the optimizer gets it.
@@ -175,7 +180,9 @@ class Gradients:
         if value.written:
             summed = (known.absolute if known else 0.0) + self._state.past.accumulated.get(name, 0.0)
             absolute = max(absolute, min(summed, norm) / thresholds.INHERITED_CEILING)
-        zero = rounding.true_zero(precision, arriving) if is_vector(value) else None
+        # A bias sums the gradients as they are, and a gain sums them times its input.
+        factor = call.forward.input_size() if call.forward is not None and "bias" not in name else 1.0
+        zero = rounding.true_zero(precision, arriving * min(1.0, factor)) if is_vector(value) else None
         margin *= thresholds.VECTOR_GAIN if is_vector(value) else 1.0
         floor = precision.underflow(size, is_gradient=True)
         return Expected("the error of what it sums", absolute / norm if norm else typical, margin, floor, zero)

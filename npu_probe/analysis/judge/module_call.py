@@ -82,6 +82,10 @@ class ModuleCall:
         """The error of the scores that it may choose by, relative to their spread."""
         return (self.error + self.unit) * max(map(flips.offset_of, self.values[-4:]), default=1.0)
 
+    def input_size(self) -> float:
+        """The rms of its first input."""
+        return _rms(self.values[0]) if self.values else 1.0
+
     def crest(self) -> float:
         """How far the largest element of its first input stands out."""
         return largest(self.values[0].summary) / (_rms(self.values[0]) or 1.0) if self.values else 0.0
@@ -106,13 +110,15 @@ class ModuleCall:
 
     def _angle_error(self, result: Content) -> float:
         """Sines of large positions or timesteps hold the absolute error that float32 leaves in their angles."""
-        if self.pair is None or self.has_children or largest(result.summary) > 2:
+        summary = result.summary
+        if self.pair is None or self.has_children or not -2 < (summary.min or 0) < 0 < (summary.max or 0) < 2:
             return 0.0
         inputs = self.pair.target.inputs
         if any(value.role == "parameter" for value in inputs):
             return 0.0
         reach = max((largest(v.content.summary) for v in inputs if len(v.content.line.shape) <= 2), default=0.0)
-        return reach * min(self.unit, 2 * ROUNDOFF["float32"]) * math.sqrt(result.size) if reach > 16 else 0.0
+        error = reach * min(self.unit, 2 * ROUNDOFF["float32"]) * math.sqrt(result.size) if reach > 16 else 0.0
+        return min(error, thresholds.LEAST_CEILING * scale(summary))
 
     def _loss_gain(self, forward: "ModuleCall") -> float:
         """Cross entropy amplifies the error of a logit as softmax does, and a small loss is a small difference."""

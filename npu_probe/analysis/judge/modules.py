@@ -60,6 +60,8 @@ class Modules:
                 state.drift.written.add(name)
             if not (is_discrete(value.content.line.dtype) or flow.is_noise or value.written):
                 widest = max(widest, self._resolution(call, value, other))
+            elif value.content in state.leftovers and not call.paired.same_operators:
+                widest = math.inf  # what it wrote among them shows only in its other results
         if not self._hand_on(call, made) and not (call.complete or call.is_backward):
             widest = math.inf
         if call.is_backward:

@@ -43,12 +43,18 @@ class Operators:
     def judge(self, record: Record, call: ModuleCall) -> None:
         """Gives each result of an operator its flow, and its outcome if it has a partner."""
         line, pair = record.line, self._pairs.get(record)
+        if self._measured.loss_scale is not None and calls.keeps_loss_scale(record):
+            pair = None
         inputs: Sequence[Port] = pair.inputs if pair else [(value, None) for value in calls.inputs_read(record)]
         given = [(value, other, self._read(record, call, pair, value, other)) for value, other in inputs if value]
         is_own_forward = line.phase == "forward" and call.pair is not None
         if is_own_forward and not call.attends and attends(line.op):
             call.attends = "attention" in line.op or len(record.outputs[0].shape if record.outputs else ()) > 2
         incoming = given[0][2] if len(given) == 1 else join([flow for _, _, flow in given])
+        if given and given[0][0].content.line.status == fmt.UNINITIALISED and calls.is_view(record):
+            incoming = Flow(
+                call.traced, 1.0, None, call.flip
+            )  # what a kernel has filled it with by the time it is read
         if not record.outputs and line.returned:
             self._to_host(record, incoming)
         groups = _by_position(given, record)
@@ -104,8 +110,7 @@ class Operators:
     def _inherited(self, record: Record, call: ModuleCall, value: Value) -> Flow:
         """The flow of a value that no recorded operator gave. It can stem from anything in the module so far."""
         state, content = self._state, value.content
-        is_empty = content.line.status in (fmt.DESTINATION, fmt.UNINITIALISED) and not calls.is_measured(value)
-        if is_empty and not calls.is_view(record):
+        if content.line.status in (fmt.DESTINATION, fmt.UNINITIALISED) and not calls.is_measured(value):
             return CLEAN
         if value.role in ("parameter", "buffer"):
             return Flow(min(state.drift.tensors.get(value.name or "", 0.0), UNRELATED))
@@ -119,7 +124,7 @@ class Operators:
         written = self._written.get(content.producer_name or "", CLEAN)
         if content.line.status == fmt.SKIPPED and calls.is_given(value):  # another tool's dump may hold no inputs
             written = Flow(suspect=state.latest_suspect)
-        hops = call.hops * (not call.complete or call.pair is None) + is_empty  # a kernel fills it before it is read
+        hops = call.hops * (not call.complete or call.pair is None)
         return join([Flow(error, hops, None, call.flip), written])
 
     def _first_read(self, record: Record, call: ModuleCall, value: Value, other: Value, flow: Flow) -> Flow:
@@ -170,9 +175,7 @@ class Operators:
         if is_twin and not is_choice:
             expected = self._expected_by_rule(record, value, other, distance, operands, incoming)
         else:
-            expected = self._expected_of_region(call, record, value, incoming)
-            if record.line.phase == "backward" and base_name(record.line.op) == "sum":  # as for a bias
-                expected = expected._replace(zero=rounding.true_zero(self._precision, operands[0][0].norm or 0.0))
+            expected = self._expected_of_other(call, record, value, operands, incoming)
         outcome = state.weigh(record, value, other, distance, expected)
         is_set_otherwise = is_twin and record.line.arguments != pair.reference.line.arguments
         is_plain = not (is_choice or is_set_otherwise or incoming.suspect or self._measured.exact)
@@ -264,12 +267,25 @@ class Operators:
         reals = ((v, o, flow) for v, o, flow in operands if v.norm is not None and not is_discrete(v.dtype))
         given = [self._operand(v, o, flow.error + unit) for v, o, flow in reals]
         absolute = expected_error(line.op, given, self._operand(value, other, unit))
-        zero = rounding.true_zero(precision, absolute / typical) if line.phase != "forward" else None
+        may_be_zero = line.phase != "forward" or value is not record.outputs[0]  # as a norm's mean is after another
+        zero = rounding.true_zero(precision, absolute / typical) if may_be_zero else None
         return Expected("the operator's conditioning", max(typical, absolute / distance.norm), margin, floor, zero)
 
     def _operand(self, value: Value, other: Value | None, error: float) -> Operand:
         norm = self._measured.norm(value.content, other.content) if other else scale(value.content.summary)
         return Operand(value.shape, norm, norm * peak_share(value.content), error)
+
+    def _expected_of_other(
+        self, call: ModuleCall, record: Record, value: Value, operands: _Operands, incoming: Flow
+    ) -> Expected:
+        """For an operator whose inputs are not all known to be alike. In backward, some cancel or jump all the same."""
+        expected, name = self._expected_of_region(call, record, value, incoming), base_name(record.line.op)
+        if record.line.phase == "backward" and name == "sum":  # as for a bias
+            return expected._replace(zero=rounding.true_zero(self._precision, operands[0][0].norm or 0.0))
+        if record.line.phase == "backward" and (name in STEPPING or "pool" in name):
+            jump = rounding.share_that_jumps(incoming.error, value.content.size or 1, peak_share(value.content))
+            return expected._replace(error=expected.error + jump / 2)
+        return expected
 
     def _expected_of_region(self, call: ModuleCall, record: Record, value: Value, flow: Flow) -> Expected:
         """For a value that was last compared several operators ago, or whose operators differ between the runs."""

@@ -66,6 +66,9 @@ class Doubt(enum.Enum):
     REROUTED = "rounding has routed some tokens differently"
     UNSEEN = "the other run may have done the same where the recorder cannot see it"
     UNINITIALISED = "it may hold memory that was never written"
+    UNREAD = "only a later step can show whether that matters"
+    UNDERFLOW = "most of the gradients are too small for their dtype"
+    ALL_FLIPPED = "there are too few choices to tell near ties from wrong ones"
 
 
 @dataclass(eq=False)

@@ -77,11 +77,17 @@ def differing_settings(target: Record, reference: Record) -> list[Setting]:
 def decisive_settings(target: Record, reference: Record, least: float) -> list[Setting]:
     """Those that are evidence by themselves, however small their effect. A number must differ by more than `least`."""
     is_operator = target.line.kind == "op"
+    # The dispatcher leaves out defaults only at the end, so all but the last of these may be defaults too.
+    mine, theirs = target.line.arguments, reference.line.arguments
+    unsure = [name for name in {**mine, **theirs} if (name in mine) != (name in theirs)][:-1]
     return [
         setting
         for setting in differing_settings(target, reference)
         if setting.change > least
-        or (setting.is_switch and (setting.name not in _IMPLIED if is_operator else setting.name in _FORMULAS))
+        or (
+            setting.is_switch
+            and (setting.name not in (*_IMPLIED, *unsure) if is_operator else setting.name in _FORMULAS)
+        )
     ]
 
 

@@ -7,6 +7,7 @@ agrees, which drops it, or must agree, which reports it.
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from npu_probe.analysis import calls, thresholds
@@ -169,10 +170,14 @@ class State:
         size, shape = value.content.size, value.shape
         count = flips.count_flips(value.content, other.content, finding.distance)
         is_many = count > flips.flips_explained(error, size, width or (shape[-1] if len(shape) > 1 else 1))
+        is_all = count >= size > 1 and (value.mean, value.norm) != (other.mean, other.norm)  # and not just reordered
+        is_many |= is_all and not finding.input_error
         if (is_many or not is_fair) and other.content not in self.measured.noise:
             finding.evidence, finding.detail = Evidence.CHOICE, f"{count:,.0f} of {size:,}"
             return None
         finding.evidence, finding.doubt = Evidence.FLIP, None
+        if is_all and other.content not in self.measured.noise:
+            self.report(replace(finding, doubt=Doubt.ALL_FLIPPED))
         self.judgement.is_rerouted = True
         outcome = Outcome(Kind.WITHIN, "a choice that rounding flipped", min(1.0, math.sqrt(2 * count / size)), 1.0)
         return self.accept(value, other, outcome, finding)

@@ -4,6 +4,7 @@ import math
 
 from npu_probe.analysis import thresholds
 from npu_probe.analysis.distance import Distance
+from npu_probe.analysis.judge.flips import flips_explained
 from npu_probe.analysis.judge.gradients import Gradients, carried_error, is_vector
 from npu_probe.analysis.judge.outcomes import EQUAL, NOISE, Evidence, Finding, Kind, Outcome, only_noise
 from npu_probe.analysis.judge.settings import decisive_settings
@@ -63,7 +64,7 @@ def _judge_gradients(state: State, gradients: Gradients, pair: Pair, given: dict
         outcome = gradients.weigh_given(name, value, other, distance)
         errors[name] = carried_error(outcome.error, outcome.why is NOISE)
         state.drift.gradients[name] = max(state.drift.gradients.get(name, 0.0), errors[name])
-        if is_fused or not gradients.is_last_seen(name, value):
+        if is_fused or (value.content, other.content) not in state.at_edges:
             finding = None
             if outcome.kind in (Kind.OVER, Kind.UNCHECKED):
                 finding = state.finding(record, value, other, distance, outcome, gradients.error_of(name))
@@ -95,8 +96,11 @@ def _weigh_update(
     measured, (value, other) = state.measured, after
     unit = max(UNITS.get(each.dtype, 0.0) for each in after)
     allowed = thresholds.UPDATE_MARGIN * math.sqrt(error) + thresholds.FORWARD_MARGIN * unit
+    size = value.content.size or 1
+    flipped = 2 * math.sqrt(flips_explained(error, size, 1) / size)  # in a small tensor, a few signs count for much
     if error and may_cancel and is_vector(value):
-        allowed = max(allowed, thresholds.VECTOR_UPDATE)
+        flipped = thresholds.VECTOR_UPDATE
+    allowed = max(allowed, min(flipped, thresholds.VECTOR_UPDATE))
     allowed = min(allowed, thresholds.HIGHEST_UPDATE)
     if apart.identical and not error:
         return EQUAL._replace(allowed=allowed), apart

@@ -1,5 +1,7 @@
 """The judge's walk through one step, in the order of the target's records."""
 
+from dataclasses import replace
+
 from npu_probe.analysis import calls
 from npu_probe.analysis.distance import Distance
 from npu_probe.analysis.judge.drift import Drift
@@ -7,9 +9,9 @@ from npu_probe.analysis.judge.gradients import Gradients
 from npu_probe.analysis.judge.last_uses import last_views, last_writes, selects_otherwise
 from npu_probe.analysis.judge.modules import Modules
 from npu_probe.analysis.judge.operators import Operators
-from npu_probe.analysis.judge.outcomes import Evidence, Finding, Judgement
+from npu_probe.analysis.judge.outcomes import Doubt, Evidence, Finding, Judgement
 from npu_probe.analysis.judge.saved_values import judge_saved
-from npu_probe.analysis.judge.state import CLEAN, State
+from npu_probe.analysis.judge.state import CLEAN, HELD, State
 from npu_probe.analysis.judge.updates import judge_update
 from npu_probe.analysis.measure.measured import Measured
 from npu_probe.storage import format as fmt
@@ -34,6 +36,7 @@ def walk(measured: Measured, past: Drift) -> tuple[Judgement, Drift]:
             judge_update(state, gradients, pair)
         else:
             modules.close(record)
+    gradients.finish()
     _judge_last_views(state)
     _report_last_suspects(state)
     drift = state.drift
@@ -75,6 +78,17 @@ def _report_last_suspects(state: State) -> None:
             is_leftovers = suspect.certain and suspect.at_input and value.content in state.leftovers
             if _outlives(record, value, suspect, record in lasting) and not is_leftovers:
                 state.report(suspect)
+            elif _may_be_kept(state, record, value, suspect):
+                state.report(replace(suspect, doubt=Doubt.UNREAD))
+
+
+def _may_be_kept(state: State, record: Record, result: Value, suspect: Finding) -> bool:
+    """Whether a module's own result differs that nothing reads. It is there for a later step, as a growing cache is."""
+    pair = state.measured.pairing.pairs.get(record)
+    if pair is None or not pair.certain or record.phase != "forward" or record.recomputed or result.written:
+        return False
+    is_held = pair.outputs[0][0] is result and state.judgement.outcome(*pair.outputs[0]) is HELD
+    return is_held and not (suspect in state.reported or suspect.doubt or suspect.distance.special)
 
 
 def _outlives(record: Record, result: Value, suspect: Finding, is_last_write: bool) -> bool:

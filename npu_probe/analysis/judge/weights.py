@@ -19,7 +19,7 @@ def judge_weight(state: State, record: Record, value: Value, other: Value, modul
     is_known = (value.content, other.content) in state.outcomes
     if is_known or (distance := state.measure(record, value, other)) is None or distance.identical:
         return state.flows.get(value.content, CLEAN)
-    if module is not None and is_leftovers(module, value, other, distance):
+    if module is not None and is_leftovers(state, module, value, other, distance):
         return state.accept_leftovers(value, other, distance)
     outcome = _weigh(state, record.step, value, other, distance)
     if outcome.kind is not Kind.WITHIN and other.content in state.measured.noise:
@@ -50,7 +50,8 @@ def _weigh(state: State, step: int, value: Value, other: Value, distance: Distan
         return Outcome(Kind.WITHIN, "earlier updates", distance.symmetric, allowed)
     if not (name in drift.written and past.step in (step - 1, step)):
         # An optimizer that divides by the gradient's size turns an error e into one of about its root.
-        error = drift.gradients.get(name) or max(past.state, past.activations)
+        may_have_moved = value.role == "buffer" or past.step not in (step - 1, step) or past.state
+        error = drift.gradients.get(name) or (max(past.state, past.activations) if may_have_moved else 0.0)
         if error >= UNRELATED and not distance.special:
             return only_noise(distance.symmetric)
         if error:
