@@ -12,7 +12,8 @@ pytestmark = [pytest.mark.filterwarnings("ignore::FutureWarning"), pytest.mark.x
 SEED = 0
 RUNS = [("llama", "bfloat16"), ("bert", "autocast"), ("moe", "float32"), ("conv", "float16"), ("conv", "bfloat16")]
 EVIDENCE = [("L0", "statistics"), ("L1", "statistics"), ("mix", "statistics"), ("L0", "tensor"), ("mix", "tensor")]
-ZOO = [("zoo_gemma2", "bfloat16"), ("zoo_t5", "autocast"), ("zoo_convnext", "float16"), ("zoo_roberta", "float32")]
+HEALTHY = [("zoo_gemma2", "bfloat16"), ("zoo_t5", "autocast"), ("zoo_convnext", "float16"), ("zoo_roberta", "float32")]
+HEALTHY += [("moe", "bfloat16")]  # rounding sends some of its tokens to other experts
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +23,8 @@ def scores(tmp_path_factory):
     for (number, (subject, precision)), evidence in itertools.product(enumerate(RUNS), EVIDENCE):
         faults = FAULTS if subject == "conv" else list(FAULTS)[number::3]
         scores += mutants.sweep(Setup(subject, precision, *evidence), folder, SEED, faults=faults, keep=False)
-    for run, level in itertools.product(ZOO, ("L0", "mix")):
-        scores += mutants.sweep(Setup(*run, level, "statistics"), folder, SEED, keep=False)
+    for run, level in itertools.product(HEALTHY, ("L0", "mix")):
+        scores += mutants.sweep(Setup(*run, level, "statistics"), folder, SEED, faults=(), keep=False)
     return scores
 
 
