@@ -12,20 +12,13 @@ _MOVING = {
 _SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
 # The smallest error in an input can move an element of the result by a whole step.
 STEPPING = {
-    *(
-        "sign",
-        "sgn",
-        "round",
-        "floor",
-        "ceil",
-        "trunc",
-        "remainder",
-        "fmod",
-        "fake_quantize_per_tensor_affine_cachemask",
-    ),
+    *("sign", "sgn", "round", "floor", "ceil", "trunc", "remainder", "fmod"),
+    "fake_quantize_per_tensor_affine_cachemask",
     *("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
     *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "prelu_kernel_backward"),
 }
+# Each is a formula of its own, however close two of them come on large inputs.
+ACTIVATIONS = {"relu", "leaky_relu", "gelu", "silu", "mish", "elu", "celu", "softplus", "hardswish"}
 _LOSS_SCALING = {"amp_foreach_non_finite_check_and_unscale", "amp_update_scale"}
 _BUILT_IN = ("aten.", "prims.", "npu.", "Tensor.", "Torch.")
 

@@ -167,7 +167,7 @@ def _pattern(facts: Facts, finding: Finding, place: Place) -> Cause | None:
         return "scale", f"The result is the reference's times {factor * mine / theirs:.3g}."
     if (scale := facts.measured.loss_scale) and distance.resize > 0.9 and reads_gradients(place.record):
         return "scale", f"{scale.sentence}, and this works on the gradients before the scale is divided out."
-    if _is_reordered(facts, finding):
+    if _is_reordered(facts, finding) or (place.record not in facts.pairs and _only_reorders(place.record)):
         return "order", "The result seems to hold the reference's values in another order."
     return None
 
@@ -213,7 +213,7 @@ def cause_of_update(facts: Facts, finding: Finding) -> Cause:
         cause, detail = _setting(facts, finding, Place(finding.record, [], [])) or ("update", detail)
         steps = [op for op in facts.operators.values() if op.phase == "optimizer"]
         extra = [op for op in steps if op not in facts.pairs and not calls.is_transparent(op)]
-        if extra and any(op in facts.pairs and facts.pairs[op].certain for op in steps):
+        if extra and any(op in facts.pairs and not calls.is_transparent(op) for op in steps):
             return "operators", f"{detail} {_listed('Only the target runs', extra)}"
         return cause, detail
     if finding.evidence is Evidence.BITS:
@@ -237,6 +237,8 @@ def _how_it_differs(distance: Distance) -> str:
         return "differs"
     if not (mine and theirs):
         return f"is lost in the {'reference' if mine else 'target'}"
+    if distance.resize > 0.8:  # an estimated distance then says nothing of the direction
+        return f"is {mine / theirs:.3g} times as large as the reference's"
     if mine**2 + theirs**2 - distance.absolute**2 < -1.6 * mine * theirs:  # a cosine below -0.8
         return "has the opposite direction"
     return f"is {mine / theirs:.3g} times the reference's" if _is_multiple(distance) else f"is {distance.error:.0%} off"
@@ -257,6 +259,16 @@ def _is_reordered(facts: Facts, finding: Finding) -> bool:
     pairs = ((a.min, b.min, peak), (a.max, b.max, peak), (a.norm, b.norm, b.norm / 4), (a.mean, b.mean, rms / 4))
     is_close = all(abs((x or 0) - (y or 0)) <= tolerance * size for x, y, size in pairs)
     return is_close and finding.distance.error > 2 * tolerance
+
+
+def _only_reorders(op: Record) -> bool:
+    if op.kind != "op" or len(op.inputs) != 1 or len(op.outputs) != 1 or calls.is_transparent(op):
+        return False
+    a, b = op.inputs[0], op.outputs[0]
+    is_alike = (a.shape, a.min, a.max) == (b.shape, b.min, b.max) and math.isclose(
+        a.norm or 0, b.norm or 1, rel_tol=1e-5
+    )
+    return is_alike and a.fingerprint != b.fingerprint
 
 
 def _is_kernels(finding: Finding) -> bool:

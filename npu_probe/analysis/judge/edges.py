@@ -152,8 +152,10 @@ def _objection(
 
 
 def _is_set_otherwise(state: State, maker: ModuleCall, value: Value) -> bool:
-    """Whether an attribute differs that may have acted. Where the operators are the same, their arguments tell."""
+    """Whether an attribute or a formula differs that may have acted. The same operators tell by their arguments."""
     pair = maker.pair
+    if pair is not None and pair.other_activation:
+        return True
     if pair is None or pair.target.line.arguments == pair.reference.line.arguments:
         return False
     if (pair.same_operators and value.content.replaces is None) or maker.inherited or maker.rerouted:

@@ -29,7 +29,8 @@ class LossScale(NamedTuple):
 def find_loss_scale(target: Sequence[Record], reference: Sequence[Record], pairing: Pairing) -> LossScale | None:
     """From the first gradient that enters a model. A factor that is still there at the update is no loss scale."""
     pairs = [pair for record in target if (pair := pairing.pairs.get(record)) and record.line.phase != "forward"]
-    first = next((p.target for p in pairs if p.target.phase == "backward" and p.target.call is not None), None)
+    inside = (pair for pair in pairs if pair.target.phase == "backward" and pair.target.call is not None)
+    first = next((pair.target for pair in inside if _ratios([pair])), None)
     while first is not None and first.parent in pairing.pairs and _ratios([pairing.pairs[first.parent]]):
         first = first.parent
     ratio = next(iter(_ratios([pairing.pairs[first]])), 1.0) if first is not None else 1.0

@@ -10,7 +10,7 @@ from npu_probe.analysis.calls import in_graph, is_transparent
 from npu_probe.analysis.distance import Distances
 from npu_probe.analysis.pair.ports import Port, pair_ports
 from npu_probe.analysis.sequences import align
-from npu_probe.numerics.operators import base_name
+from npu_probe.numerics.operators import ACTIVATIONS, base_name
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
 
@@ -25,6 +25,7 @@ class Pair:
     outputs: list[Port]
     certain: bool  # they are the same call; otherwise they only look alike, among others that differ
     same_operators: bool = False  # of two module calls: both compute, and by the same operators
+    other_activation: bool = False  # of two module calls: they differ in just the activation function that they run
 
 
 @dataclass
@@ -73,6 +74,7 @@ def pair_records(target: Sequence[Record], reference: Sequence[Record], distance
                 pair = add(mine.module, theirs.module, len(scopes) == len(others or ()))
                 pair.same_operators = same_computation and not all(is_transparent(op) for op in mine.ops)
                 if alone:
+                    pair.other_activation = _differ_in_activation(mine.ops, theirs.ops)
                     pairing.reference_operators[mine.module] = alone
     for saved in _pair_saved(target, reference, pairing.roots):
         add(*saved, True)
@@ -201,6 +203,8 @@ def _pair_operators(
     """The pairs and how certain each is, the reference's other operators, and whether both compute alike."""
     aligned = list(align(mine, theirs, [_exact, _shapes, _name]))
     paired = {record for pair in aligned for record in pair[:2]}
+    if aligned and mine[0].recomputed and not theirs[0].recomputed:  # it stops once it has all that backward needs
+        theirs = theirs[: theirs.index(aligned[-1][1]) + 1]
     unpaired = [op for op in (*mine, *theirs) if op not in paired] if len(paired) < len(mine) + len(theirs) else []
     same_computation = all(map(is_transparent, unpaired))
     mixed_lines = {op.origin.code for op in unpaired if op.origin and op.origin.code and not is_transparent(op)}
@@ -213,6 +217,11 @@ def _pair_operators(
         certain &= first.line.op != REGION or (level == 0 and first.line.arguments == second.line.arguments)
         pairs.append((first, second, certain and not (is_regrouped and _name(first) == "add")))
     return pairs, [op for op in theirs if op not in paired] if unpaired else [], same_computation
+
+
+def _differ_in_activation(mine: list[Record], theirs: list[Record]) -> bool:
+    a, b = ({base_name(op.line.op) for op in side if not is_transparent(op)} for side in (mine, theirs))
+    return len(a - b) == len(b - a) == 1 and a ^ b <= ACTIVATIONS
 
 
 def _pair_loose_regions(
