@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from npu_probe.numerics.operators import adds_scaled_self, allocates, only_moves, reads_only_shape, scales_loss
+from npu_probe.numerics.operators import (
+    adds_scaled_self,
+    allocates,
+    base_name,
+    only_moves,
+    reads_only_shape,
+    scales_loss,
+)
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 
@@ -37,6 +44,11 @@ def keeps_loss_scale(record: Record) -> bool:
     """In a run with a loss scale: whether it is GradScaler's own operator, or its arithmetic on single numbers."""
     values = (*record.inputs, *record.outputs)
     return record.call is None and (scales_loss(record.op) or all(value.content.size == 1 for value in values))
+
+
+def sums_gradients(record: Record) -> bool:
+    """Autograd adds the gradients of a value as they come, so a cast on the way changes what each partial sum holds."""
+    return record.line.phase == "backward" and base_name(record.line.op) == "add"
 
 
 def is_update(record: Record) -> bool:

@@ -317,14 +317,15 @@ def _from_sketches(target: Content, reference: Content, factors: tuple[float, fl
         return Distance(distance, (a.sketch_norm or 0.0) * x, (b.sketch_norm or 0.0) * y)
     # The statistics bound the distance from below. They also see what the sketch leaves out.
     mine, theirs = (a.norm or 0.0) * x, (b.norm or 0.0) * y
-    worst = max(abs((a.min or 0) * x - (b.min or 0) * y), abs((a.max or 0) * x - (b.max or 0) * y))
+    low, their_low, high, their_high = (a.min or 0) * x, (b.min or 0) * y, (a.max or 0) * x, (b.max or 0) * y
+    worst = max(abs(low - their_low), abs(high - their_high))
     bound = max(abs(mine - theirs), worst)
     if (mine or theirs) and not (a.sketch_norm or b.sketch_norm) and bound < 0.1 * max(mine, theirs):
         return None  # all of it is too large for the sketch, and statistics alone cannot pass it
     if a.left_out != b.left_out:  # an element that rounding moved over the mask limit counts in full
         crossed = max(1, abs(a.masked_count - b.masked_count), (a.masked_count + b.masked_count) // 50)
         distance = math.sqrt(max(0.0, distance**2 - 4 * crossed * (MASK_BELOW * max(x, y)) ** 2))
-    return Distance(max(distance, bound), mine, theirs, worst and worst / max(largest(a) * x, largest(b) * y))
+    return Distance(max(distance, bound), mine, theirs, worst and worst / max(-low, -their_low, high, their_high))
 
 
 def _sums(summary: Summary) -> NDArray[np.float64]:

@@ -1,5 +1,8 @@
 """What is known about a tensor without keeping it. Needs no torch."""
 
+import math
+import struct
+
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +13,7 @@ SUMMARY_VERSION = 1
 # The distance between two sketches of equal values that summation order can cause, relative to `sketch_norm`.
 SKETCH_FLOOR = 4e-6
 ONLY_STATISTICS = "the dump has only four statistics of it, and does not count NaN or Inf"
+_unpack = struct.Struct("<64f").unpack
 
 
 class Summary(msgspec.Struct, omit_defaults=True, gc=False):
@@ -42,8 +46,6 @@ def sketch_vector(summary: Summary) -> NDArray[np.float64] | None:
 
 def sketch_distance(a: Summary, b: Summary) -> float | None:
     """Estimates the norm of a - b, with left-out elements taken as zero. None if a sketch is missing."""
-    first, second = sketch_vector(a), sketch_vector(b)
-    if first is None or second is None:
+    if a.sketch is None or b.sketch is None:
         return None
-    difference = first - second
-    return float(np.sqrt(difference @ difference))
+    return math.dist(_unpack(a.sketch), _unpack(b.sketch))  # for 64 numbers, twice as fast as NumPy

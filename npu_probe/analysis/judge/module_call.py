@@ -45,6 +45,7 @@ class ModuleCall:
     arriving: float = 0.0  # in backward: the norm of the largest gradient that it was given
     noise: float = 0.0  # the largest absolute error of values that are nothing but rounding
     only_noise: bool = False  # all gradients that it was given are such
+    _gain: tuple[int, float] = 0, 1.0  # of its attention, and from how many values that was computed
 
     @property
     def paired(self) -> Pair:
@@ -61,9 +62,14 @@ class ModuleCall:
         """For an activation or its gradient that the call's own code made from values that are `error` off."""
         typical = error + rounding.roundings(self.unit, hops)
         forward = self.forward if self.is_backward and self.forward is not None else self
-        gain, rule = max((forward.attention_gain(), "attention"), (self._loss_gain(forward), "a loss"))
-        rule = rule if gain > 1 else "the error of the module's inputs"
-        floor = max(precision.underflow(value.size, self.is_backward), thresholds.CONSEQUENCE_MARGIN * self.noise)
+        gain, rule = 1.0, "the error of the module's inputs"
+        if forward.attends or forward.loss is not None or self.pair is None:
+            gain, rule = max(
+                (gain, rule), (forward.attention_gain(), "attention"), (self._loss_gain(forward), "a loss")
+            )
+        floor = thresholds.CONSEQUENCE_MARGIN * self.noise
+        if precision.spacing:
+            floor = max(floor, precision.underflow(value.size, self.is_backward))
         if not self.is_backward:
             gain, floor = max(gain, self._rectifier_gain(value)), max(floor, self._angle_error(value))
             return Expected(rule, typical, thresholds.FORWARD_MARGIN * gain, floor, None, not self.flip)
@@ -76,7 +82,9 @@ class ModuleCall:
         return Expected(rule, typical, thresholds.BACKWARD_MARGIN * gain, floor, zero)
 
     def attention_gain(self) -> float:
-        return attention_gain(self.values[self._input_count() :] or self.values) if self.attends else 1.0
+        if self.attends and self._gain[0] != len(self.values):
+            self._gain = len(self.values), attention_gain(self.values[self._input_count() :] or self.values)
+        return self._gain[1]
 
     def choice_error(self) -> float:
         """The error of the scores that it may choose by, relative to their spread."""
@@ -102,11 +110,12 @@ class ModuleCall:
 
     def _rectifier_gain(self, result: Content) -> float:
         """An activation function keeps the error of the large elements, and drops the norm of the negative ones."""
-        top, size = result.summary.max, _rms(result)
-        if not (top and size and self.values) or (source := self.values[-1]).line.shape != result.line.shape:
+        if not self.values or (source := self.values[-1]).line.shape != result.line.shape:
             return 1.0
-        keeps_largest = 0.5 < top / (source.summary.max or math.inf) < 1.1
-        return max(1.0, _rms(source) / size / thresholds.RECTIFIED_SHARE) if keeps_largest else 1.0
+        mine, given = result.summary, source.summary
+        keeps_largest = mine.max and given.max and 0.5 < mine.max / given.max < 1.1
+        shrinks = scale(given) / (scale(mine) or math.inf) if keeps_largest else 0.0
+        return max(1.0, shrinks / thresholds.RECTIFIED_SHARE)
 
     def _angle_error(self, result: Content) -> float:
         """Sines of large positions or timesteps hold the absolute error that float32 leaves in their angles."""

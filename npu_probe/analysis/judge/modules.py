@@ -53,13 +53,14 @@ class Modules:
                 widest = max(widest, self._gradients.judge(call, name, value, other))
                 continue
             self.settled.add(value.content)
+            is_own = (value.content, other.content) not in state.at_edges  # and not a child's, handed on
             flow = judge_edge(state, call, call, value, other)
             made.append((value, other, flow))
             if value.role == "buffer" and (name := value.name):
                 state.drift.tensors[name] = flow.error
                 state.drift.written.add(name)
             if not (is_discrete(value.content.line.dtype) or flow.is_noise or value.written):
-                widest = max(widest, self._resolution(call, value, other))
+                widest = max(widest, self._resolution(call, value, other, is_own))
             elif value.content in state.leftovers and not call.paired.same_operators:
                 widest = math.inf  # what it wrote among them shows only in its other results
         if not self._hand_on(call, made) and not (call.complete or call.is_backward):
@@ -168,7 +169,7 @@ class Modules:
     def _take(self, call: ModuleCall, outer: ModuleCall, port: Port) -> Flow | None:
         """Judges an input of a module, and lets the call know of it. Returns the flow of an activation."""
         state, (value, other), record = self._state, port, call.paired.target
-        if (either := value or other) and either.role == "activation" and "mask" in either.path:
+        if (either := value or other) and "mask" in either.path and either.role == "activation":
             call.has_mask = True
         if value is None or other is None:
             call.complete &= not (either and either.status == fmt.FUSED)
@@ -221,11 +222,13 @@ class Modules:
         if flow.flip is not None and matters and calls.is_root(record):
             self._state.report(flow.flip)
 
-    def _resolution(self, call: ModuleCall, value: Value, other: Value) -> float:
+    def _resolution(self, call: ModuleCall, value: Value, other: Value, is_own: bool) -> float:
         """The largest error that would have passed in this result."""
         outcome = self._state.outcomes.get((value.content, other.content))
         if outcome is None or outcome.kind is Kind.UNCHECKED:
             return 0.0 if value.content in self._state.leftovers or value.status == fmt.UNINITIALISED else math.inf
+        if is_own and outcome.kind is Kind.WITHIN and outcome.allowed < math.inf:
+            return outcome.allowed
         expected = expected_at_edge(self._state, call, value)
         norm = expected.floor and self._measured.norm(value.content, other.content)
         allowed = rounding.allowance(expected)[0] + (expected.floor / norm if norm else 0.0)

@@ -31,6 +31,7 @@ def _has_own_dataflow(measured: Measured) -> bool:
     """Whether the reference computes something without a partner, and outside every module that has edges."""
     paired = {pair.reference for pair in measured.pairing.pairs.values() if pair.certain}
     lone = (r for r in measured.reference.records if r.line.kind == "op" and r not in paired)
+    lone = (r for r in lone if not calls.sums_gradients(r))
     return measured.pairing.compiled or any(
         (r.parent is None or r.recomputed) and not calls.is_transparent(r) for r in lone
     )

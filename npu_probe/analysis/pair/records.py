@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from npu_probe.analysis.calls import in_graph, is_transparent
+from npu_probe.analysis.calls import in_graph, is_transparent, sums_gradients
 from npu_probe.analysis.distance import Distances
 from npu_probe.analysis.pair.ports import Port, pair_ports
 from npu_probe.analysis.sequences import align
@@ -206,16 +206,15 @@ def _pair_operators(
     if aligned and mine[0].recomputed and not theirs[0].recomputed:  # it stops once it has all that backward needs
         theirs = theirs[: theirs.index(aligned[-1][1]) + 1]
     unpaired = [op for op in (*mine, *theirs) if op not in paired] if len(paired) < len(mine) + len(theirs) else []
-    same_computation = all(map(is_transparent, unpaired))
-    mixed_lines = {op.origin.code for op in unpaired if op.origin and op.origin.code and not is_transparent(op)}
-    # Autograd sums the gradients of a value as they come, so a cast on the way changes what each partial sum holds.
-    is_regrouped = any(op.line.phase == "backward" and _name(op) == "add" for op in unpaired)
+    is_regrouped = any(map(sums_gradients, unpaired))
+    computing = [op for op in unpaired if not (is_transparent(op) or sums_gradients(op))]
+    same_computation, mixed_lines = not computing, {op.origin.code for op in computing if op.origin and op.origin.code}
     pairs = []
     for first, second, level in aligned:
         same_line = level == 0 and first.origin is not None and first.origin.code not in mixed_lines
         certain = not unpaired or (not is_transparent(first) and (same_computation or same_line))
         certain &= first.line.op != REGION or (level == 0 and first.line.arguments == second.line.arguments)
-        pairs.append((first, second, certain and not (is_regrouped and _name(first) == "add")))
+        pairs.append((first, second, certain and not (is_regrouped and sums_gradients(first))))
     return pairs, [op for op in theirs if op not in paired] if unpaired else [], same_computation
 
 
