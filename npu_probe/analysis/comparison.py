@@ -15,7 +15,7 @@ from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
-from npu_probe.analysis.step_comparison import StepResult
+from npu_probe.analysis.step_comparison import StepResult, rounded_up
 from npu_probe.analysis.tables.files import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
@@ -153,7 +153,8 @@ class _Sums:
 
     def __init__(self) -> None:
         self._resolutions: Counter[float] = Counter()
-        self._weakest = self._unchecked = ""
+        self._weakest: dict[str, tuple[float, str]] = {}
+        self._unchecked = ""
         self._loss_scale: tuple[str, bool] | None = None
 
     def add(self, result: Comparison, step: StepResult) -> None:
@@ -162,8 +163,8 @@ class _Sums:
         result.notes += [note for note in step.notes if note not in result.notes]
         result.largest_error = max(result.largest_error, step.largest_error)
         result.same_bits &= step.same_bits
-        if max(step.resolutions) > max(self._resolutions, default=0.0):
-            self._weakest = step.weakest
+        for phase, weakest in step.weakest.items():
+            self._weakest[phase] = max(weakest, self._weakest.get(phase, weakest))
         self._resolutions.update(step.resolutions)
         self._unchecked = self._unchecked or step.unchecked
         self._loss_scale = step.loss_scale or self._loss_scale
@@ -173,7 +174,10 @@ class _Sums:
             counts = itertools.accumulate(count for _, count in ordered)
             half = self._resolutions.total() / 2
             typical = next(size for (size, _), count in zip(ordered, counts, strict=True) if count >= half)
-            result.resolution = Resolution(typical, ordered[-1][0], self._weakest)
+            by_phase = {phase: rounded_up(size) for phase, (size, _) in self._weakest.items()}
+            phase = max(by_phase, key=by_phase.__getitem__)
+            where = f"{self._weakest[phase][1] or 'the top level'} ({phase})"
+            result.resolution = Resolution(typical, by_phase[phase], where, by_phase)
         if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):
             result.gaps.append(f"{count:,} {'call' if count == 1 else 'calls'} could not be checked. {self._unchecked}")
         if self._loss_scale is not None:

@@ -38,7 +38,8 @@ class Resolution:
 
     typical: float = math.inf  # the median over the module calls
     worst: float = math.inf  # infinite if a module's own results could not be compared
-    where: str = ""  # the module and phase of the worst
+    where: str = ""  # the module and phase of the worst; for an update, its parameter
+    by_phase: dict[str, float] = field(default_factory=dict)  # the worst in "forward", "backward" and "optimizer"
 
 
 @dataclass

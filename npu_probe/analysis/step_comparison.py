@@ -40,7 +40,7 @@ class StepResult:
     notes: list[str] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)  # the target's records whose tensors would tell more
     resolutions: dict[float, int] = field(default_factory=dict)  # how many module calls have each, to two digits
-    weakest: str = ""  # the module and phase with the largest of them
+    weakest: dict[str, tuple[float, str]] = field(default_factory=dict)  # by phase: the largest, and its module
     loss_scale: tuple[str, bool] | None = None  # a sentence, and whether this step divides the scale out
 
 
@@ -101,15 +101,17 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
         result.unsettled = [record.name for record in judgement.unsettled]
     least = rounding.allowance(rounding.Expected("", measured.precision.unit, thresholds.FORWARD_MARGIN))[0]
     resolutions = judgement.resolutions or {("", None, "forward"): least}
-    result.resolutions = Counter(map(_rounded_up, resolutions.values()))
-    module, _, phase = max(resolutions, key=resolutions.__getitem__)
-    result.weakest = f"{module or 'the top level'} ({phase})"
+    result.resolutions = Counter(map(rounded_up, resolutions.values()))
+    for (module, _, phase), size in resolutions.items():
+        if phase not in result.weakest or size > result.weakest[phase][0]:
+            result.weakest[phase] = size, module
     if (scale := measured.loss_scale) is not None:
         result.loss_scale = scale.sentence, scale.confirmed
     return result
 
 
-def _rounded_up(number: float) -> float:
+def rounded_up(number: float) -> float:
+    """To two digits."""
     return number if number == math.inf else float(f"{number * 1.05:.2g}")
 
 

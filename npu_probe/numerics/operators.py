@@ -42,6 +42,11 @@ def only_moves(op: str) -> bool:
     return is_built_in(op) and base_name(op) in _MOVING | _CASTING | _ALLOCATING
 
 
+def multiplies(op: str) -> bool:
+    """Whether its result is proportional to each of its operands."""
+    return base_name(op) in ("mul", "mm", "bmm", "matmul") and is_built_in(op)
+
+
 def allocates(op: str) -> bool:
     return is_built_in(op) and base_name(op) in _ALLOCATING
 

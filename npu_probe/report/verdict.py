@@ -5,6 +5,7 @@ import math
 from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
 
 _MOST_OTHERS = 4
+_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "in an update"}
 
 
 def format_error(error: float) -> str:
@@ -37,9 +38,12 @@ def resolution_text(resolution: Resolution) -> str:
     """What a comparison could have missed. Empty if that is not known."""
     if not resolution.where:
         return ""
-    worst = "any error" if math.isinf(resolution.worst) else format_error(resolution.worst)
-    typical = "any error" if math.isinf(resolution.typical) else format_error(resolution.typical)
-    return f"a module could add {typical} unnoticed as a rule, and {worst} at worst, in {resolution.where}"
+    phases = ", ".join(f"{_share(size)} {_PHASES[phase]}" for phase, size in resolution.by_phase.items())
+    return f"{_share(resolution.typical)} in a typical module; at worst {phases}; weakest in {resolution.where}"
+
+
+def _share(error: float) -> str:
+    return "nothing" if math.isinf(error) else f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
 
 
 def _place(culprit: Culprit) -> str:

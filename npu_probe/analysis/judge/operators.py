@@ -23,7 +23,7 @@ from npu_probe.analysis.judge.weights import judge_weight
 from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import UNITS, is_discrete
-from npu_probe.numerics.operators import STEPPING, attends, base_name, is_built_in, only_moves
+from npu_probe.numerics.operators import STEPPING, attends, base_name, is_built_in, multiplies, only_moves
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 
@@ -64,7 +64,7 @@ class Operators:
                 continue
             operands = given if groups is None else groups[value.path.rpartition(".")[2]] + groups[""]
             flow = incoming if groups is None else join([flow for _, _, flow in operands])
-            if flow.is_noise and not all(f.is_noise or v.content.size == 1 or not v.norm for v, _, f in operands):
+            if flow.is_noise and not _gives_noise(record, operands):
                 flow = flow._replace(is_noise=False)
             judged = self._result(pair, call, value, other, operands, flow) if pair and other else None
             if judged is None:
@@ -187,6 +187,9 @@ class Operators:
             return state.accept(value, other, outcome, incoming.flip)
         if not pair.certain and (outcome.kind is not Kind.WITHIN or is_choice):
             return None
+        if outcome.kind is Kind.UNCHECKED and record.line.phase == "forward" and _is_by_product(record, value):
+            state.outcomes[value.content, other.content] = outcome
+            return None  # it counts through the backward operator that reads it
         finding = state.finding(record, value, other, distance, outcome, incoming.error)
         if is_reshaped(value.content, other.content) and outcome.kind is not Kind.WITHIN:
             finding.distance = OTHER_SHAPE
@@ -267,7 +270,7 @@ class Operators:
         reals = ((v, o, flow) for v, o, flow in operands if v.norm is not None and not is_discrete(v.dtype))
         given = [self._operand(v, o, flow.error + unit) for v, o, flow in reals]
         absolute = expected_error(line.op, given, self._operand(value, other, unit))
-        may_be_zero = line.phase != "forward" or value is not record.outputs[0]  # as a norm's mean is after another
+        may_be_zero = line.phase != "forward" or _is_by_product(record, value)  # as a norm's mean is after another
         zero = rounding.true_zero(precision, absolute / typical) if may_be_zero else None
         return Expected("the operator's conditioning", max(typical, absolute / distance.norm), margin, floor, zero)
 
@@ -367,6 +370,16 @@ class Operators:
 
 def _scope(record: Record) -> tuple[str, int | None, str]:
     return record.module, record.line.call, record.line.phase
+
+
+def _is_by_product(record: Record, result: Value) -> bool:
+    """Whether it is a further result of another shape, such as a norm's mean or attention's logsumexp."""
+    return not result.written and result.content.size < record.outputs[0].content.size
+
+
+def _gives_noise(record: Record, operands: _Operands) -> bool:
+    """Whether it multiplies by an operand that is nothing but rounding, or has no other to speak of."""
+    return multiplies(record.line.op) or all(f.is_noise or v.content.size == 1 or not v.norm for v, _, f in operands)
 
 
 def _hops(record: Record) -> float:
