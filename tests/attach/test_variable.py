@@ -170,3 +170,25 @@ def test_importing_the_package_attaches_once(tmp_path):
     """
     run_script(tmp_path, source)
     assert len(find(npu_probe.load(tmp_path / "dump"), "Sequential")) == 1
+
+
+def test_sigterm_finishes_the_dump_of_a_run_that_waits_for_the_writer(tmp_path):
+    source = """
+        import signal, time, torch
+        from npu_probe.storage.format import CallLine
+        from npu_probe.storage.writer import Writer
+
+        def put_slowly(writer, item, put=Writer.put):
+            if isinstance(item, CallLine) and item.kind == "module":
+                signal.raise_signal(signal.SIGTERM)
+                while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+                    time.sleep(0.01)
+            put(writer, item)
+
+        Writer.put = put_slowly
+        torch.nn.ReLU()(torch.ones(2))
+        time.sleep(600)
+    """
+    assert run_script(tmp_path, source, check=False, NPU_PROBE="dump").returncode == -signal.SIGTERM
+    run = npu_probe.load(tmp_path / "dump")
+    assert find(run, "ReLU") and not any("killed" in warning for warning in run.warnings)
