@@ -13,11 +13,11 @@ import torch.distributed as dist
 from npu_probe.attach.endings import guard_exit
 from npu_probe.attach.job import Job
 from npu_probe.errors import DumpError
-from npu_probe.recording.compiled.feeding import flush_whole
 from npu_probe.recording.identity import Identity, id_from_store, identify, launcher_identity
-from npu_probe.recording.modules import ModuleSource
 from npu_probe.recording.probe import Probe
 from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.sources.compiled.feeding import flush_whole
+from npu_probe.recording.sources.modules import ModuleSource
 from npu_probe.storage.folder import read_header
 
 

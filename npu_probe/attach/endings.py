@@ -15,7 +15,10 @@ _MOST_DELAYS = 100
 _DELAY = 0.01
 _HOLD_LOCKS = {
     "npu_probe.storage.writer",
-    *(f"npu_probe.recording.{name}" for name in ("recorder", "stepping", "targeted.watches", "compiled.ledger")),
+    *(
+        f"npu_probe.recording.{name}"
+        for name in ("recorder", "stepping", "sources.targeted.watches", "sources.compiled.ledger")
+    ),
 }
 
 Finish = Callable[[str], None]  # takes the cause

@@ -18,8 +18,8 @@ from npu_probe.errors import warn
 from npu_probe.monitoring.adapters.choice import FRAMEWORKS, adapter_for
 from npu_probe.monitoring.monitor import Monitor
 from npu_probe.patching import patch
-from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.module_calls import observe_module_calls
+from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.patches import observe_module_calls
 
 
 class MonitorTripwire:

@@ -19,11 +19,11 @@ from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.attach.endings import SigtermGuard
 from npu_probe.attach.job import Job
 from npu_probe.errors import warn
-from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.compiled.feeding import starters
-from npu_probe.recording.compiled.watching import watch_compiled_functions
-from npu_probe.recording.mode_keys import keep_mode_keys
-from npu_probe.recording.module_calls import observe_module_calls
+from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.mode_keys import keep_mode_keys
+from npu_probe.recording.shims.patches import observe_module_calls
+from npu_probe.recording.sources.compiled.feeding import starters
+from npu_probe.recording.sources.compiled.watching import watch_compiled_functions
 
 if TYPE_CHECKING:
     from npu_probe.attach.ambient import AmbientProbe

@@ -34,7 +34,7 @@ class OperatorCall:
     device: str
 
 
-Call = OperatorCall  # the name that recording/checks.py uses
+Call = OperatorCall  # the name that recording/sources/checks.py uses
 
 
 def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, Any], is_collective: bool) -> None:

@@ -16,9 +16,9 @@ import torch
 from npu_probe.config.values import folder
 from npu_probe.errors import ConfigError, DumpError, ProbeError, warn
 from npu_probe.interop.single_files import Slot
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.identity import identify
-from npu_probe.recording.readable import make_readable
+from npu_probe.recording.shims import internals
+from npu_probe.recording.values.readable import make_readable
 
 Array = np.ndarray[Any, Any]
 _LONGEST_NAME = 240

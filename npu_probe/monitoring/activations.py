@@ -10,11 +10,11 @@ from npu_probe.config import MonitorOptions
 from npu_probe.errors import ConfigError
 from npu_probe.monitoring.adapters.base import Adapter
 from npu_probe.monitoring.observer import Observer
-from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.arguments import Tensors, split_result
-from npu_probe.recording.module_calls import observe_module_calls
 from npu_probe.recording.naming import class_name
 from npu_probe.recording.selection import matches
+from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.patches import observe_module_calls
+from npu_probe.recording.values.arguments import Tensors, split_result
 
 Chosen = dict[int, tuple[str, nn.Module]]
 

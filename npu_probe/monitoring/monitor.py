@@ -26,9 +26,9 @@ from npu_probe.monitoring.observer import Observer
 from npu_probe.monitoring.precision import Precision
 from npu_probe.monitoring.readings import Later, StepReadings
 from npu_probe.monitoring.roster import Roster
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.identity import identify, open_writer
 from npu_probe.recording.probe import PathLike, as_models
+from npu_probe.recording.shims import internals
 from npu_probe.recording.switch import Switch
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer

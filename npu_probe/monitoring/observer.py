@@ -10,7 +10,7 @@ from npu_probe.monitoring import quantities
 from npu_probe.monitoring.adapters.base import Part, Piece, Scale
 from npu_probe.monitoring.readings import Later, Reading, StepReadings, measure
 from npu_probe.monitoring.roster import Entry, Roster
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.shims import internals
 from npu_probe.storage.format import Shard
 from npu_probe.summary import streams
 

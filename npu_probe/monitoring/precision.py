@@ -9,7 +9,7 @@ import torch
 
 from npu_probe.monitoring.adapters.base import Adapter
 from npu_probe.monitoring.adapters.hooks import wrap
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.shims import internals
 
 _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_SHARE = 0.1  # below this, it is a lone downcast

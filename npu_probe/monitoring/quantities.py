@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from npu_probe.monitoring.adapters.base import Piece
-from npu_probe.recording.readable import make_readable
+from npu_probe.recording.values.readable import make_readable
 from npu_probe.storage.format import HISTOGRAM_BINS, HISTOGRAM_LIMIT, Shard
 from npu_probe.summary.layout import is_freed
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from npu_probe.recording.readable import FREED, is_ordinary, make_readable, shape_of
+from npu_probe.recording.values.readable import FREED, is_ordinary, make_readable, shape_of
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Line, Shard, StepEnd, StepStart, ValueLine
 from npu_probe.summary.layout import is_freed

@@ -9,9 +9,9 @@ from torch import nn
 from npu_probe.config import Config
 from npu_probe.monitoring.adapters.base import Adapter
 from npu_probe.monitoring.adapters.hooks import on_accumulated
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.naming import join
 from npu_probe.recording.selection import Selection
+from npu_probe.recording.shims import internals
 
 
 class Entry(NamedTuple):

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.sources import Source
+from npu_probe.recording.call_sites import Source
+from npu_probe.recording.shims import internals
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from npu_probe.recording.memory import Known
-    from npu_probe.recording.targeted.edges import Edges
+    from npu_probe.recording.values.edges import Edges
+    from npu_probe.recording.values.memory import Known
     from npu_probe.storage.format import CallLine
 
 _NODES_PER_GENERATION = 2**18

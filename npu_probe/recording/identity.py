@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import npu_probe
 from npu_probe.config import Config
-from npu_probe.recording import torch_internals
+from npu_probe.recording.shims import internals
 from npu_probe.storage.folder import claim_folder, earlier_attempts
 from npu_probe.storage.format import FORMAT_NAME, FORMAT_VERSION, Header
 from npu_probe.storage.writer import Writer
@@ -71,7 +71,7 @@ def id_from_store() -> str:
     # torchrun's store may outlive a restart. Only on one node do all ranks count the same restarts.
     key = f"npu_probe/run{_attempt() if _is_on_one_node() else ''}"
     try:
-        return str(torch_internals.default_store().compare_set(key, "", uuid.uuid4().hex[:16]).decode())
+        return str(internals.default_store().compare_set(key, "", uuid.uuid4().hex[:16]).decode())
     except RuntimeError:  # a store that cannot compare and set
         return ""
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from npu_probe.recording.mode_keys import keep_mode_keys
-from npu_probe.recording.module_calls import observe_module_calls
 from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.shims.mode_keys import keep_mode_keys
+from npu_probe.recording.shims.patches import observe_module_calls
 
 
 class LeftoverModes:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.shims import internals
 
 
 def join(path: str, name: str) -> str:

@@ -2,8 +2,8 @@
 
 from npu_probe.errors import NonFiniteError, warn
 from npu_probe.numerics.nonfinite import cause_of, counts, is_intended, report_lines, written_unseen
-from npu_probe.recording.memory import Known
-from npu_probe.recording.sources import Source
+from npu_probe.recording.call_sites import Source
+from npu_probe.recording.values.memory import Known
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 from npu_probe.storage.writer import Writer

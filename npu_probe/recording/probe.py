@@ -15,24 +15,24 @@ from npu_probe.ascend.kernel_dump import require_runtime
 from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
-from npu_probe.recording import torch_internals as internals
-from npu_probe.recording.compiled.watching import watch_compiled_functions
-from npu_probe.recording.gradients import Gradients
-from npu_probe.recording.graphs.source import DeviceGraphs
 from npu_probe.recording.identity import Identity, identify, open_writer
 from npu_probe.recording.leftovers import LeftoverModes
-from npu_probe.recording.mode_keys import keep_mode_keys
-from npu_probe.recording.modules import ModuleSource
-from npu_probe.recording.operators import OperatorMode
 from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.mode_keys import keep_mode_keys
+from npu_probe.recording.sources.compiled.watching import watch_compiled_functions
+from npu_probe.recording.sources.gradients import Gradients
+from npu_probe.recording.sources.graphs.source import DeviceGraphs
+from npu_probe.recording.sources.modules import ModuleSource
+from npu_probe.recording.sources.operators import OperatorMode
+from npu_probe.recording.sources.targeted.description import Description
+from npu_probe.recording.sources.targeted.in_graph import save_in_graph, unseen_block
+from npu_probe.recording.sources.targeted.stages import Stages
+from npu_probe.recording.sources.targeted.targets import Targets, check_name
+from npu_probe.recording.sources.targeted.watches import Watches
+from npu_probe.recording.sources.updates import Updates
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.switch import Switch
-from npu_probe.recording.targeted.description import Description
-from npu_probe.recording.targeted.in_graph import save_in_graph, unseen_block
-from npu_probe.recording.targeted.stages import Stages
-from npu_probe.recording.targeted.targets import Targets, check_name
-from npu_probe.recording.targeted.watches import Watches
-from npu_probe.recording.updates import Updates
 
 PathLike = str | os.PathLike[str]
 

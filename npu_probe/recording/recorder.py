@@ -14,20 +14,20 @@ from torch import Tensor, nn
 
 from npu_probe.config import Config
 from npu_probe.errors import NonFiniteError, warn
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.call_sites import CallSites, Source
 from npu_probe.recording.context import BackwardPass, Frame, Origin, ThreadState
-from npu_probe.recording.memory import Known
-from npu_probe.recording.meter import Meter
 from npu_probe.recording.naming import Names
 from npu_probe.recording.nonfinite import NonFiniteGuard
 from npu_probe.recording.selection import Selection
-from npu_probe.recording.sources import Source, Sources
-from npu_probe.recording.values import Values
+from npu_probe.recording.shims import internals
+from npu_probe.recording.values.measuring import Meter
+from npu_probe.recording.values.memory import Known
+from npu_probe.recording.values.tracking import Values
 from npu_probe.storage.format import CallLine, StepEnd, StepStart
 from npu_probe.storage.writer import Unfinished, Writer
 
 if TYPE_CHECKING:
-    from npu_probe.recording.graphs.tape import Tape
+    from npu_probe.recording.tape import Tape
 
 Call = CallLine[Known]
 _MOST_NOTES = 200
@@ -54,7 +54,7 @@ class Recorder:
         self.writer = writer
         self.names = Names(models)
         self.selection = Selection(config)
-        self.sources = Sources()
+        self.call_sites = CallSites()
         self.meter = Meter(config, writer, self.note)
         self.values = Values(self.meter, sees_writes=config.level != "L0")
         self.next_id = itertools.count().__next__

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from npu_probe.patching import patch
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.shims import internals
 
 MOST_OVERLAPPING_CALLS = 100  # in one step: a busy server is never between calls
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import npu_probe
-from npu_probe.recording.graphs import source
+from npu_probe.recording.sources.graphs import source
 from tests.ascend import on_device, replaying_graph
 from tests.ascend.on_device import assert_same, graph_of, make, paused
 from tests.support import find, only

@@ -113,7 +113,7 @@ def test_capture_takes_over_the_file_switches_and_sigterm_ends_a_call(tmp_path):
     (tmp_path / "probe.yaml").write_text("dump_path: ambient\nenabled: false")
     source = """
         import os, pathlib, signal
-        import npu_probe.recording.torch_internals  # half imported when torch arrives
+        import npu_probe.recording.shims.internals  # half imported when torch arrives
         import npu_probe, torch
 
         model, x = torch.nn.Sequential(torch.nn.ReLU()), torch.ones(2)

@@ -9,7 +9,7 @@ from tests.support import run_script
 def test_a_result_is_read_at_its_first_use_and_nothing_blocks(tmp_path):
     source = """
     import threading, torch, npu_probe
-    from npu_probe.recording import torch_internals as internals
+    from npu_probe.recording.shims import internals
     from tests import fake_npu
     from tests.support import only
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import npu_probe
 from npu_probe.config import QUANTITIES
-from npu_probe.recording.torch_internals import FSDP_REDUCTION
+from npu_probe.recording.shims.internals import FSDP_REDUCTION
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, Model, adam
 from tests.monitoring.ranks import collectives
 

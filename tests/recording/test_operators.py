@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npu_probe
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.shims import internals
 from tests.cases.workloads import Fn, mlp, train
 from tests.support import find, only
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import npu_probe
 from npu_probe import ProbeWarning
-from npu_probe.recording.values import Values
+from npu_probe.recording.values.tracking import Values
 from tests.cases.workloads import Fn, mlp, train
 from tests.support import find, only
 

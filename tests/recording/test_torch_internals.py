@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from npu_probe.recording import torch_internals as internals
+from npu_probe.recording.shims import internals
 
 aten = torch.ops.aten
 

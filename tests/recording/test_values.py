@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import npu_probe
-from npu_probe.recording import memory
+from npu_probe.recording.values import memory
 from tests.cases.workloads import Fn, first_difference
 from tests.support import find, only
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from npu_probe.recording.memory import geometry_of
+from npu_probe.recording.values.memory import geometry_of
 from npu_probe.summary import native
 from tests.summary.support import PATHS, needs_kernel, normal, random_bits, seeded, summary_of
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from npu_probe.recording.memory import geometry_of
+from npu_probe.recording.values.memory import geometry_of
 from npu_probe.summary import native
 from npu_probe.summary.measure import summarize
 from npu_probe.summary.transfer import snapshot

@@ -14,8 +14,8 @@ from npu_probe.errors import ConfigError
 from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, Scale
 from npu_probe.monitoring.adapters.deepspeed_layout import LAYOUTS, Layout, Master, without_masters
 from npu_probe.monitoring.adapters.hooks import report_accumulated, walk, wrap
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.naming import class_name, innermost
+from npu_probe.recording.shims import internals
 
 
 def _engines(objects: Callable[[], Iterable[object]]) -> list[Any]:

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from npu_probe.monitoring.adapters.base import Listener, Part
 from npu_probe.patching import patch
-from npu_probe.recording import torch_internals as internals
 from npu_probe.recording.naming import innermost, join
+from npu_probe.recording.shims import internals
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from npu_probe.monitoring.adapters.base import Piece
-from npu_probe.recording.distributed_internals import dtensor_class
 from npu_probe.recording.naming import innermost, join
+from npu_probe.recording.shims.distributed import dtensor_class
 from npu_probe.storage.format import Shard
 
 _WRAPPERS = ("_BaseDataParallel", "DistributedDataParallel", "Float16Module")

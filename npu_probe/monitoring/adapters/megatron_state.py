@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from npu_probe.monitoring.adapters.base import Piece
-from npu_probe.recording.readable import is_ordinary
+from npu_probe.recording.values.readable import is_ordinary
 
 # Attributes that list the model's parameters, each with one that lists what the optimizer updates in their place.
 _STAND_INS = (

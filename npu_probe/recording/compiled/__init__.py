@@ -1,1 +1,1 @@
-"""The `torch.compile` backend: records inside compiled forward and backward graphs."""
+"""The `torch.compile` backend. It opens probes, so it stands above them; `sources/compiled/` makes its records."""

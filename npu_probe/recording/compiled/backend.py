@@ -11,14 +11,14 @@ from torch import fx
 from npu_probe.config import Config, make_config
 from npu_probe.config.values import nearest
 from npu_probe.errors import ConfigError
-from npu_probe.recording.compiled import torch_internals as compiler
-from npu_probe.recording.compiled.execution import Execution
-from npu_probe.recording.compiled.feeding import flush_whole, ledgers, starters
-from npu_probe.recording.compiled.ledger import Ledger
-from npu_probe.recording.compiled.outline import Outline
-from npu_probe.recording.compiled.taps import Tapper
 from npu_probe.recording.probe import Probe
 from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.shims import compiler
+from npu_probe.recording.sources.compiled.execution import Execution
+from npu_probe.recording.sources.compiled.feeding import flush_whole, ledgers, starters
+from npu_probe.recording.sources.compiled.ledger import Ledger
+from npu_probe.recording.sources.compiled.outline import Outline
+from npu_probe.recording.sources.compiled.taps import Tapper
 from npu_probe.recording.stepping import Stepper
 
 _OWN_OPTIONS = ("inner", "inner_options", "taps", "config")

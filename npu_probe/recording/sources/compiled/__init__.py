@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: records inside compiled forward and backward graphs."""

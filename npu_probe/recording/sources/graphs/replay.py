@@ -1,0 +1,148 @@
+"""Turns a tape into the records of one replay."""
+
+import copy
+
+from msgspec.structs import replace
+
+from npu_probe.recording.call_sites import Source
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.shims import internals
+from npu_probe.recording.tape import Tape
+from npu_probe.recording.values.memory import Known
+from npu_probe.storage import format as fmt
+from npu_probe.storage.format import Port, ValueLine
+from npu_probe.storage.writer import Unfinished
+from npu_probe.summary.transfer import copy_out
+
+REPLAYED = "replayed"
+
+
+class Replay:
+    """Use it right after the graph's launch, on the same stream."""
+
+    def __init__(self, recorder: Recorder, tape: Tape, call_ids: dict[int | None, int], first_root: int | None) -> None:
+        """`call_ids` gives each captured call's id in its latest replay. `first_root` is None inside another call."""
+        self._recorder = recorder
+        self._tape = tape
+        self._call_ids = call_ids
+        self._first_root = first_root
+        self._values: dict[int | None, Known] = {}
+
+    def record(self) -> list[tuple[Call, Source | None]]:
+        """Queues the values. Returns the wanted calls."""
+        recorder, tape = self._recorder, self._tape
+        wanted = [(call, source) for call, source in tape.calls if recorder.wants(call.phase, self._token(call))]
+        self._call_ids.update((id, recorder.next_id()) for id in sorted(call.id for call, _ in tape.calls))
+        if wanted:
+            with internals.unobserved():
+                self._queue_values()
+        self._update_memories()
+        calls = [(self._call(call), source) for call, source in wanted]
+        recorder.call_counts.update(tape.call_counts)
+        return calls
+
+    def _token(self, call: Call) -> int | None:
+        return self._recorder.root if self._first_root is None else self._first_root + (call.root or 0)
+
+    def _queue_values(self) -> None:
+        writer, lines = self._recorder.writer, self._tape.lines
+        summaries = iter(copy_out([item.summary for item in lines if item.summary is not None]))
+        for captured, pending, kept in lines:
+            known = self._values[captured.id] = self._value(captured)
+            known.measured, known.saved = pending is not None or captured.summary is not None, kept is not None
+            if pending is None and kept is None:
+                writer.put(known.line)
+            else:
+                snapshot = None if kept is None else writer.take_snapshot(kept.nbytes, kept.copy_out)
+                writer.put(Unfinished(known.line, None if pending is None else next(summaries), snapshot))
+
+    def _value(self, captured: ValueLine) -> Known:
+        base, previous = self._values.get(captured.base), self._values.get(captured.previous)
+        line = replace(
+            captured,
+            id=self._recorder.meter.next_id(),
+            producer=self._call_ids.get(captured.producer),
+            base=None if base is None else base.id,
+            previous=None if previous is None else previous.id,
+        )
+        known = Known(line, "activation")
+        known.base = base
+        if captured.producer is None and base is None and previous is None and not captured.carried:
+            self._link_input(known, captured.id)
+        elif previous is not None and previous.line.status == fmt.UNVERIFIED and line.status == fmt.MEASURED:
+            line.status = fmt.UNVERIFIED
+        return known
+
+    def _link_input(self, known: Known, captured_id: int) -> None:
+        """Joins what the graph found in memory to the call that has put it there since, eager or replayed."""
+        place = self._tape.values.places.get(captured_id)
+        if place is None:
+            return
+        line, memory = known.line, self._recorder.values.memories.refreshed(place[0])
+        before = memory.values.get(place[1])
+        if before is not None and known.line.status == fmt.MEASURED:
+            line.previous = before.id
+            if before.base is not None and not before.measured:
+                known.base, line.base = before.base, before.base.id
+        else:
+            line.producer = memory.writer
+        line.carried = memory.written_before and line.producer is None
+        if line.status == fmt.MEASURED and memory.unwritten is not None and not memory.unwritten.covers(place[1]):
+            line.status = fmt.UNVERIFIED
+
+    def _update_memories(self) -> None:
+        """Tells the eager side what the graph has left in the tensors that outlive it."""
+        values = self._tape.values
+        for inside, outside, size in values.survivors:
+            memory = self._recorder.values.memories.refreshed(outside)
+            if inside.writer is not None or inside.written_before:
+                memory.values = {}
+                memory.writer = self._call_ids.get(inside.writer)
+                memory.written_before |= inside.written_before
+                for geometry, whole in values.writes.get(inside, ()):
+                    memory.overwrite(geometry, size, whole)
+            if inside.unwritten is not None:
+                memory.unwritten = copy.deepcopy(inside.unwritten)
+            for geometry, captured in inside.values.items():
+                known = self._values.get(captured.id)
+                # With no version, a constant is measured again at its next eager use. Its views would be trusted.
+                if known is not None and (inside.role is None or known.base is None):
+                    known.role = captured.role
+                    memory.values[geometry] = known
+
+    def _call(self, captured: Call) -> Call:
+        recorder, thread = self._recorder, self._recorder.thread()
+        call = replace(
+            captured,
+            id=self._call_ids[captured.id],
+            inputs=self._ports(captured.inputs),
+            outputs=self._ports(captured.outputs),
+            parent=self._call_ids.get(captured.parent),
+            forward=self._call_ids.get(captured.forward),
+            root=self._token(captured),
+            thread=thread.number,
+            flags=(*captured.flags, REPLAYED),
+        )
+        if call.collective is not None:  # the backend counts it once, at the capture
+            call.collective = replace(call.collective, group=f"replay{self._tape.replays}:{call.collective.group}")
+        frame = thread.frame
+        if captured.call is not None and captured.module not in self._tape.outer_paths:
+            key = captured.module, "recomputed" in captured.flags
+            counted = key in self._tape.call_counts  # or its forward call is in another graph, replayed before
+            call.call = max(0, captured.call + recorder.call_counts[key] - (0 if counted else 1))
+        elif frame is not None:
+            call.module, call.call = frame.path, frame.call
+        if call.parent is None and frame is not None and (parent := frame.nearest_recorded()) is not None:
+            call.parent = parent.id
+        return call
+
+    def _ports(self, ports: list[Port[Known]]) -> list[Port[Known]]:
+        return [(path, self._port_value(known), role, wrote) for path, known, role, wrote in ports]
+
+    def _port_value(self, captured: Known) -> Known:
+        known = self._values.get(captured.id)
+        if known is not None:
+            return known
+        meter, line = self._recorder.meter, captured.line
+        outside = Known(ValueLine(meter.next_id(), line.shape, line.dtype, line.device), captured.role)
+        return meter.unmeasured(outside, fmt.SKIPPED, "their call began before the capture of its device graph")

@@ -1,0 +1,250 @@
+"""Follows the capture and the replays of each NPUGraph and CUDAGraph."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from npu_probe.ascend import graph_runtime
+from npu_probe.errors import NonFiniteError, warn
+from npu_probe.patching import patch
+from npu_probe.recording.recorder import Recorder
+from npu_probe.recording.shims import internals
+from npu_probe.recording.sources.graphs.replay import Replay
+from npu_probe.recording.stepping import Stepper
+from npu_probe.recording.tape import Tape
+from npu_probe.storage.writer import Unfinished
+from npu_probe.summary.constants import constants_for
+
+_COMPILERS = ("torch._inductor.", *graph_runtime.COMPILERS)
+_UNKNOWN_GRAPH = (
+    "A device graph was captured before this recording began, so its replays have no records. "
+    "Start recording before the graph is captured; recording may be paused there."
+)
+
+# A graph writes to our buffers at each replay, also after the probe has closed.
+_buffers: weakref.WeakKeyDictionary[Any, list[list[Unfinished]]] = weakref.WeakKeyDictionary()
+_buffers_of_unseen_graphs: list[list[Unfinished]] = []  # of probes that began and ended within one capture
+
+
+class DeviceGraphs:
+    def __init__(self, recorder: Recorder, stepper: Stepper) -> None:
+        self._recorder = recorder
+        self._stepper = stepper
+        self._tapes: weakref.WeakKeyDictionary[Any, Tape] = weakref.WeakKeyDictionary()
+        self._call_ids: dict[int | None, int] = {}
+        self._graph: Any = None  # the one being captured, if we saw it begin
+        self._undo = contextlib.ExitStack()
+        self._capture = contextlib.ExitStack()
+        self._has_warned = False
+
+    def install(self) -> Callable[[], None]:
+        self._follow(torch.cuda.CUDAGraph, "cuda")
+        self._undo.callback(graph_runtime.when_graphs_load(self._follow_npu))
+        if _is_capturing("cuda") or _is_capturing("npu"):
+            self._start_tape()
+        return self._uninstall
+
+    def _uninstall(self) -> None:
+        if (tape := self._recorder.tape) is not None:
+            self._keep(self._graph, tape)
+            self._stop_tape()
+        self._tapes.clear()
+        self._undo.close()
+
+    def _follow_npu(self, graphs: ModuleType) -> None:
+        if hasattr(graphs, "NPUGraph"):
+            self._follow(graphs.NPUGraph, "npu")
+        for names in (graph_runtime.TASK_GROUP, graph_runtime.TASK_UPDATE):
+            if all(hasattr(graphs, name) for name in names):
+                self._keep_out(graphs, *names)
+
+    def _follow(self, graph_class: type, kind: str) -> None:
+        self._wrap(graph_class, "capture_begin", functools.partial(self._begin, kind))
+        self._wrap(graph_class, "capture_end", self._end)
+        self._wrap(graph_class, "replay", self._replay)
+        self._wrap(graph_class, "reset", self._reset)
+
+    def _wrap(self, owner: object, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+        """`around` gets the first argument, and the call to make."""
+        original, recorder = getattr(owner, name), self._recorder
+
+        @functools.wraps(original)
+        @internals.hide_from_dynamo(callees_too=True)
+        def wrapper(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(original, first, *args, **kwargs)
+            return call() if recorder.closed else around(first, call)
+
+        self._undo.callback(patch(owner, name, wrapper))
+
+    def _begin(self, kind: str, graph: Any, begin: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        if recorder.tape is not None:
+            return begin()
+        with self._guarded("preparing for the capture of a device graph"):
+            recorder.values.arrivals.end_step()
+            recorder.writer.flush()  # from here on it gets nothing that needs the device
+            if recorder.could_record and recorder.config.task != "structure":
+                _upload_constants(kind)
+        with self._mode_off():
+            result = begin()
+        self._tapes.pop(graph, None)
+        self._graph = graph
+        self._start_tape()
+        return result
+
+    def _start_tape(self) -> None:
+        recorder, thread = self._recorder, self._recorder.thread()
+        tape = Tape(recorder, records=recorder.could_record and not _is_called_by_compiler())
+        self._capture.callback(self._put_mode_back)
+        self._capture.callback(setattr, thread, "keeps_mode", thread.keeps_mode)
+        self._capture.callback(tape.values.arrivals.close)
+        self._capture.enter_context(recorder.diverted_to(tape))
+        thread.keeps_mode = True
+        recorder.sync_mode()
+        self._lift_mode()
+
+    def _stop_tape(self) -> None:
+        self._graph = None
+        self._capture.close()
+
+    def _end(self, graph: Any, end: Callable[[], Any]) -> Any:
+        tape = self._recorder.tape
+        if tape is None or (self._graph is not None and self._graph is not graph):
+            return end()
+        self._keep(graph, tape)
+        with self._guarded("ending the capture of a device graph"):
+            tape.values.finish()
+        try:
+            with self._mode_off():
+                result = end()
+        finally:
+            self._stop_tape()
+        if tape.records:
+            self._tapes[graph] = tape
+        return result
+
+    def _keep(self, graph: Any, tape: Tape) -> None:
+        (_buffers_of_unseen_graphs if graph is None else _buffers.setdefault(graph, [])).append(tape.lines)
+
+    def _reset(self, graph: Any, reset: Callable[[], Any]) -> Any:
+        result = reset()
+        if self._graph is graph:
+            self._stop_tape()
+        self._tapes.pop(graph, None)
+        _buffers.pop(graph, None)
+        return result
+
+    def _replay(self, graph: Any, replay: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        with self._mode_off():  # the runtime sets the graph's random seed with operators of its own
+            result = replay()
+        if recorder.tape is None:
+            with self._guarded("reading the replay of a device graph"):
+                self._record(graph, self._tapes.get(graph))
+        return result
+
+    def _record(self, graph: Any, tape: Tape | None) -> None:
+        recorder = self._recorder
+        by_compiler = tape is None and _is_called_by_compiler()
+        first_root = None
+        if not (by_compiler or recorder.thread().inside_root or internals.current_node() is not None):
+            first_root = self._stepper.before_replay(tape.roots if tape and tape.roots else [f"graph {id(graph)}"])
+        if tape is not None:
+            tape.replays += 1
+            if tape.updates:
+                self._stepper.note_update()
+        if not recorder.live:
+            return
+        if tape is not None:
+            for call, source in Replay(recorder, tape, self._call_ids, first_root).record():
+                recorder.emit(call, source, recorder.step)
+            return
+        recorder.values.forget()  # it may have written anywhere
+        if by_compiler:
+            recorder.note("Operators inside the device graphs that torch.compile captures have no records.")
+        elif any(recorder.wants(phase, recorder.root) for phase in recorder.config.phases):
+            recorder.note(_UNKNOWN_GRAPH, lost=True)
+            if not self._has_warned:
+                self._has_warned = True
+                warn(_UNKNOWN_GRAPH)
+
+    def _keep_out(self, graphs: ModuleType, begin: str, end: str) -> None:
+        """A task group takes one operator's kernels, and would update or refuse ours."""
+        recorder, inside = self._recorder, contextlib.ExitStack()
+
+        def enter(_: object, call: Callable[[], Any]) -> Any:
+            result = call()
+            if inside.enter_context(self._mode_off()) and recorder.tape is not None:
+                recorder.note("Operators in task groups that the model opens itself have no records.")
+            return result
+
+        def leave(_: object, call: Callable[[], Any]) -> Any:
+            with inside:
+                return call()
+
+        self._wrap(graphs, begin, enter)
+        self._wrap(graphs, end, leave)
+
+    @contextlib.contextmanager
+    def _mode_off(self) -> Iterator[bool]:
+        """Yields whether operators were being watched."""
+        mode, thread = self._recorder.mode, self._recorder.thread()
+        if mode is None or not internals.set_mode(mode, False):
+            yield False
+            return
+        had_mode, thread.has_mode = thread.has_mode, False  # if no end follows, the next root call brings it back
+        try:
+            yield True
+        finally:
+            if not self._recorder.closed:
+                internals.set_mode(mode, True)
+                thread.has_mode = had_mode
+                self._lift_mode()
+
+    def _lift_mode(self) -> None:
+        """Below the mode of `auto_dispatch_capture`, we would run inside the task groups that it opens."""
+        if self._recorder.mode is not None and self._recorder.tape is not None:
+            internals.lift_mode(self._recorder.mode, graph_runtime.opens_task_groups)
+
+    def _put_mode_back(self) -> None:
+        with self._mode_off():  # it returns at the bottom, so the vendor's mode pops itself and not ours
+            pass
+        self._recorder.sync_mode()
+
+    @contextlib.contextmanager
+    def _guarded(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            self._recorder.fault(doing, error)
+
+
+def _upload_constants(kind: str) -> None:
+    runtime = getattr(torch, kind)
+    with internals.unobserved():
+        constants_for(torch.device(kind, runtime.current_device()))
+    runtime.synchronize()  # replays run on other streams than this upload
+
+
+def _is_capturing(kind: str) -> bool:
+    """Without starting a runtime that the run has not started."""
+    runtime: Any = getattr(torch, kind, None)
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return bool(runtime.is_initialized() and runtime.is_current_stream_capturing())
+    return False
+
+
+def _is_called_by_compiler() -> bool:
+    """A compiler accounts for each allocation in its graphs' memory pool, so our buffers cannot be there."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
+        frame = frame.f_back
+    return frame is not None

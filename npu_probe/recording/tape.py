@@ -1,0 +1,82 @@
+"""What a graph capture would have written, held back for its replays."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from npu_probe.recording.call_sites import Source
+from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.shims import internals
+from npu_probe.recording.values.measuring import Meter
+from npu_probe.recording.values.memory import Geometry, Known, Memory
+from npu_probe.recording.values.tracking import Place, Values
+from npu_probe.storage.format import ValueLine
+from npu_probe.storage.writer import Unfinished
+from npu_probe.summary.transfer import Snapshot
+
+
+class TapeValues(Values):
+    """Starts with no values, so that parameters and static inputs are measured inside the graph."""
+
+    def __init__(self, meter: Meter, eager: Values, sees_writes: bool) -> None:
+        super().__init__(meter, sees_writes)
+        self.arrivals.may_poll = False
+        self._eager = eager
+        # The eager side's entries, which stay valid when only graphs still use a storage's memory.
+        self.places: dict[int, tuple[Memory, Geometry]] = {}  # by the value's id
+        self.survivors: list[tuple[Memory, Memory, int]] = []  # our entry, the eager one, and the size
+        self.writes: dict[Memory, list[tuple[Geometry, bool]]] = {}  # and whether all of it was written
+
+    def finish(self) -> None:
+        self.arrivals.end_step()
+        self.survivors = [(ours, self._eager.memories.of(s), s.nbytes()) for s, ours in self.memories.alive()]
+
+    def _new(self, place: Place, role: str, producer: int | None) -> Known:
+        memory, outside = place.memory, self._eager.memories.of(place.tensor.untyped_storage())
+        if memory.role is None:
+            memory.role, memory.names = outside.role, dict(outside.names)
+        known = super()._new(place, role, producer)
+        self.places[known.id] = outside, place.geometry
+        return known
+
+    def _overwrite(self, place: Place, whole: bool) -> None:
+        super()._overwrite(place, whole)
+        self.writes.setdefault(place.memory, []).append((place.geometry, whole))
+
+
+class Tape:
+    """Takes the writer's place during a capture. It never waits."""
+
+    def __init__(self, recorder: Recorder, records: bool) -> None:
+        self.records = records  # otherwise it only keeps the recorder from touching the device
+        self.meter = Meter(recorder.config, self, recorder.note, recorder.meter.next_id)
+        self.values = TapeValues(self.meter, recorder.values, sees_writes=recorder.config.level != "L0")
+        self.lines: list[Unfinished] = []  # they own the device buffers that each replay fills
+        self.calls: list[tuple[Call, Source | None]] = []
+        self.roots: list[str] = []  # the path of each root call
+        self.call_counts: Counter[tuple[str, bool]] = Counter()
+        self.replays = 0
+        self.updates = False  # it holds an optimizer's step
+        self.outer_paths: set[str] = set()  # of the module calls around the capture
+        frame = recorder.thread().frame
+        while frame is not None:
+            self.outer_paths.add(frame.path)
+            frame = frame.outer
+        self._thread = threading.get_ident()
+        self._note = recorder.note
+
+    def put(self, item: ValueLine | Unfinished) -> None:
+        self.lines.append(item if isinstance(item, Unfinished) else Unfinished(item, None, None))
+
+    def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot:
+        return make()
+
+    def is_captured(self) -> bool:
+        """Whether this thread's work goes into the graph. On a device, backward has a thread of its own."""
+        return threading.get_ident() == self._thread or internals.current_node() is not None
+
+    def add(self, call: Call, source: Source | None) -> None:
+        if self.is_captured():
+            self.calls.append((call, source))
+        else:
+            self._note("Calls that other threads made during the capture of a device graph have no records.", True)
