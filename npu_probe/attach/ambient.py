@@ -18,6 +18,7 @@ from npu_probe.recording.probe import Probe
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.sources.compiled.feeding import flush_whole
 from npu_probe.recording.sources.modules import ModuleSource
+from npu_probe.recording.stepping import Stepper
 from npu_probe.storage.folder import read_header
 
 
@@ -32,6 +33,7 @@ class FedModules(ModuleSource):
 
 class AmbientProbe(Probe):
     gives_way = True
+    watches_all_threads = True
     module_source = FedModules
 
     def __init__(self, job: Job, inherited_group: bool) -> None:
@@ -46,7 +48,7 @@ class AmbientProbe(Probe):
         return self._modules if isinstance(self._modules, FedModules) else None
 
     def flush(self) -> None:
-        flush_whole(self)
+        flush_whole(self._capture)
 
     def finish(self, cause: str) -> None:
         """Close every probe, because the process is about to end."""
@@ -55,9 +57,8 @@ class AmbientProbe(Probe):
                 probe._recorder.note(f"{cause} ended the process during a call, so the dump is incomplete.", lost=True)
             probe.close()
 
-    def _install(self, recorder: Recorder) -> None:
-        recorder.every_thread_keeps_mode = True
-        super()._install(recorder)
+    def _install(self, recorder: Recorder, stepper: Stepper) -> None:
+        super()._install(recorder, stepper)
         self._undo.callback(guard_exit(self.finish))
 
     def _identify(self) -> Identity:

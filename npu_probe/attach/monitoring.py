@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import gc
 import os
 from typing import Any
@@ -17,9 +16,8 @@ from npu_probe.attach.job import Job
 from npu_probe.errors import warn
 from npu_probe.monitoring.adapters.choice import FRAMEWORKS, adapter_for
 from npu_probe.monitoring.monitor import Monitor
-from npu_probe.patching import patch
 from npu_probe.recording.shims import internals
-from npu_probe.recording.shims.patches import observe_module_calls
+from npu_probe.recording.shims.patches import observe_module_calls, observe_new_optimizers
 
 
 class MonitorTripwire:
@@ -32,18 +30,14 @@ class MonitorTripwire:
         self._waiting = contextlib.ExitStack()
 
     def install(self) -> None:
-        original = Optimizer.__init__
-
-        @functools.wraps(original)
-        def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            self._has_optimizer = True
-
-        self._waiting.callback(patch(Optimizer, "__init__", __init__))
+        self._waiting.callback(observe_new_optimizers(self._note_optimizer))
         self._waiting.callback(observe_module_calls(self._observe))
         register_optimizer_step_pre_hook(self._before_update)
         SigtermGuard(self._finish).install()
         atexit.register(self._report_silence)
+
+    def _note_optimizer(self) -> None:
+        self._has_optimizer = True
 
     def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._has_optimizer and not self._started and torch.is_grad_enabled() and _trainable(module):

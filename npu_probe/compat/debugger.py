@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -37,7 +36,7 @@ class _DebuggerProbe(Probe):
                 recorder.names.add_root(model)
             calls = 0 if recorder.root is None else recorder.root + 1  # msprobe counts from this `start`
             shifted = None if tokens is None else (tokens[0] + calls, tokens[1] + calls)
-            recorder.config = dataclasses.replace(self.config, token_range=shifted)
+            recorder.select_tokens(shifted)
 
     def flush(self) -> None:
         """Scripts for msprobe never close, and expect a whole dump after `stop`."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from npu_probe.monitoring.adapters.base import Adapter
-from npu_probe.monitoring.adapters.hooks import wrap
 from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.patches import wrap
 
 _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_SHARE = 0.1  # below this, it is a lone downcast

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from npu_probe.recording.call_sites import Source
 from npu_probe.recording.shims import internals
+from npu_probe.recording.values.edges import Edges
+from npu_probe.recording.values.memory import Known
+from npu_probe.storage.format import CallLine
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from npu_probe.recording.values.edges import Edges
-    from npu_probe.recording.values.memory import Known
-    from npu_probe.storage.format import CallLine
-
+Call = CallLine[Known]
 _NODES_PER_GENERATION = 2**18
 _NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
 
@@ -58,7 +56,7 @@ class Frame:
             None  # of compiled graphs: before and after, by path
         )
 
-    def add_writes(self, call: CallLine[Known]) -> None:
+    def add_writes(self, call: Call) -> None:
         """Complete its forward record with what compiled graphs have changed in place."""
         writes, self.writes = self.writes, None
         for path, (before, after) in writes.items() if writes else ():
@@ -80,15 +78,6 @@ class Origin(NamedTuple):
     id: int | None
     source: Source | None
     root: int | None
-
-
-class BackwardPass:
-    """One running call of `backward` or `grad`."""
-
-    def __init__(self, id: int, caller: ThreadState, create_graph: bool) -> None:
-        self.id = id  # a pass inside another, as under reentrant checkpointing, shares it
-        self.caller = caller
-        self.create_graph = create_graph
 
 
 class ThreadState:

@@ -25,7 +25,7 @@ class LeftoverModes:
         """Clears the calling thread and, if that was the last, removes the wrapper."""
         if (recorder := self._recorder) is not None:
             recorder.sync_mode()
-            if any(thread.has_mode for thread in recorder.threads()):
+            if any(thread.has_mode for thread in recorder.threads.alive()):
                 return
         self._recorder = None
         for undo in self._undos:  # again at each call, for a wrapper that lay under another's and has come back

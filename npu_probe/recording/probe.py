@@ -15,10 +15,11 @@ from npu_probe.ascend.kernel_dump import require_runtime
 from npu_probe.ascend.npugraph import patch_when_used
 from npu_probe.config import Config, make_config
 from npu_probe.errors import ConfigError, ProbeError, warn
+from npu_probe.recording.active import Capture, activate
 from npu_probe.recording.identity import Identity, identify, open_writer
 from npu_probe.recording.leftovers import LeftoverModes
 from npu_probe.recording.recorder import Recorder
-from npu_probe.recording.shims import internals
+from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.shims.mode_keys import keep_mode_keys
 from npu_probe.recording.sources.compiled.watching import watch_compiled_functions
 from npu_probe.recording.sources.gradients import Gradients
@@ -45,6 +46,7 @@ class Probe:
     watches_eager_code: ClassVar[bool] = True
     first_step = 0
     gives_way: ClassVar[bool] = False  # another capture may take over for a while
+    watches_all_threads: ClassVar[bool] = False  # also their operators outside the model's calls
     module_source: ClassVar[type[ModuleSource]] = ModuleSource
 
     def __init__(self, config: Config, models: list[nn.Module] | None, file: PathLike | None = None) -> None:
@@ -62,7 +64,7 @@ class Probe:
             warn("A capture ignores the section `monitor`. Use npu_probe.monitor, or NPU_PROBE.")
         self.config: Config = config
         self._recorder: Recorder | None = None  # stays None on a rank that is not selected
-        self._stepper: Stepper | None = None
+        self._capture: Capture | None = None
         self._targets: Targets | None = None
         self._modules: ModuleSource | None = None
         self._watches: Watches | None = None
@@ -71,46 +73,49 @@ class Probe:
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
-            recorder = Recorder(config, open_writer(config, identity), models)
+            recorder = self._recorder = Recorder(
+                config, open_writer(config, identity), models, self.watches_all_threads
+            )
+            stepper = Stepper(recorder)
+            self._capture = Capture(recorder, stepper)
             if file is not None:
-                recorder.at_root_calls.append(Switch(file, config, recorder.set_enabled).look)
-            self._install(recorder)
+                stepper.at_root_calls(Switch(file, config, recorder.set_enabled).look)
+            self._install(recorder, stepper)
         elif not any(rank in config.ranks for rank in range(identity.world_size)):
             warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
         if running is not None and running._recorder is not None:
             running._recorder.set_displaced(True)
         if self.watches_eager_code:
-            Probe.active = self
+            _make_active(self)
         Probe.open_probes.append(self)
         atexit.register(self.close)
 
     def _identify(self) -> Identity:
         return identify()
 
-    def _install(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._stepper = Stepper(recorder)
-        gradients = Gradients(recorder)
-        modules = self._modules = self.module_source(recorder, self._stepper, gradients)
+    def _install(self, recorder: Recorder, stepper: Stepper) -> None:
+        gradients, watches = Gradients(recorder), Watches(recorder)
+        modules = self._modules = self.module_source(recorder, stepper, gradients, watches)
         self._targets = Targets(recorder, modules)
-        for source in (self._stepper, gradients, modules, self._targets, Updates(recorder)):
+        for source in (stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
-        self._watches = Watches(recorder)
-        self._undo.callback(internals.admit_higher_order_operators(OperatorMode))
+        self._watches = watches
+        recorder.before_step_ends(watches.end_step)
+        self._undo.callback(patches.admit_higher_order_operators(OperatorMode))
         self._stages = Stages(recorder, OperatorMode(recorder, self._watches))
         if recorder.sees_operators or self.config.watch:
-            recorder.mode = self._stages.mode
+            recorder.threads.use_mode(self._stages.mode)
         recorder.thread().keeps_mode = True
         recorder.open_step(self.first_step)
-        self._undo.callback(DeviceGraphs(recorder, self._stepper).install())
+        self._undo.callback(DeviceGraphs(recorder, stepper).install())
 
     def step(self) -> None:
         """End this step and begin the next."""
-        if self._stepper is not None:
-            self._stepper.advance()
+        if self._capture is not None:
+            self._capture.stepper.advance()
 
     def pause(self) -> None:
         """Stop recording until `resume`. Steps are still counted."""
@@ -139,7 +144,7 @@ class Probe:
             raise ConfigError(f"`limit` cannot be {limit!r}. Give a whole number from 1 up, or None.")
         if self._recorder and self._watches and self._stages:
             self._watches.add(tensor, name, limit, full)
-            self._recorder.mode = self._stages.mode
+            self._recorder.threads.use_mode(self._stages.mode)
             self._recorder.sync_mode()
 
     def unwatch(self, name: str) -> None:
@@ -190,7 +195,7 @@ class Probe:
                 self._watches.report_unmatched()
         finally:
             if recorder is not None:
-                recorder.closed = True
+                recorder.refuse_records()
                 self._leftovers = LeftoverModes(recorder)
             self._detach()
             if self._leftovers is not None:
@@ -201,20 +206,17 @@ class Probe:
                 recorder.writer.close()
 
     def _detach(self) -> None:
-        recorder, self._recorder, self._stepper, self._targets = self._recorder, None, None, None
+        recorder, self._recorder, self._capture, self._targets = self._recorder, None, None, None
         if self in Probe.open_probes:
             Probe.open_probes.remove(self)
         self._modules = self._watches = self._stages = None
         atexit.unregister(self.close)
         self._undo.close()
         if recorder is not None:
-            recorder.live, recorder.closed = False, True
-            recorder.values.close()
-            if recorder.mode is not None:
-                internals.set_mode(recorder.mode, False)
-                recorder.thread().has_mode = False
+            recorder.close()
         if Probe.active is self:
-            resumed = Probe.active = self._displaced if self._displaced in Probe.open_probes else None
+            resumed = self._displaced if self._displaced in Probe.open_probes else None
+            _make_active(resumed)
             if resumed is not None and resumed._recorder is not None:
                 resumed._recorder.set_displaced(False)
 
@@ -223,6 +225,11 @@ class Probe:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _make_active(probe: Probe | None) -> None:
+    Probe.active = probe
+    activate(None if probe is None else probe._capture)
 
 
 def _report_emptiness(recorder: Recorder) -> None:

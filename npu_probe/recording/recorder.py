@@ -5,115 +5,106 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from npu_probe.config import Config
 from npu_probe.errors import NonFiniteError, warn
 from npu_probe.recording.call_sites import CallSites, Source
-from npu_probe.recording.context import BackwardPass, Frame, Origin, ThreadState
+from npu_probe.recording.context import Call, Frame, Origin, ThreadState
 from npu_probe.recording.naming import Names
 from npu_probe.recording.nonfinite import NonFiniteGuard
+from npu_probe.recording.passes import BackwardPasses
 from npu_probe.recording.selection import Selection
 from npu_probe.recording.shims import internals
+from npu_probe.recording.tape import Tape
+from npu_probe.recording.threads import Threads
 from npu_probe.recording.values.measuring import Meter
-from npu_probe.recording.values.memory import Known
 from npu_probe.recording.values.tracking import Values
-from npu_probe.storage.format import CallLine, StepEnd, StepStart
+from npu_probe.storage.format import StepEnd, StepStart
 from npu_probe.storage.writer import Unfinished, Writer
 
-if TYPE_CHECKING:
-    from npu_probe.recording.tape import Tape
-
-Call = CallLine[Known]
 _MOST_NOTES = 200
 
 
-class _ModeRemover:
-    """Takes the mode off a thread that ends. Left on, C++ frees it later, and aborts a process that is exiting."""
-
-    def __init__(self, recorder: Recorder, state: ThreadState) -> None:
-        self._recorder = weakref.ref(recorder)
-        self._state = state
-        self._thread = threading.get_ident()
-
-    def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
-        recorder = self._recorder()
-        if recorder is not None and recorder.mode is not None and current() == self._thread and self._state.has_mode:
-            internals.set_mode(recorder.mode, False)
-            self._state.has_mode = False
-
-
 class Recorder:
-    def __init__(self, config: Config, writer: Writer, models: Iterable[nn.Module] | None) -> None:
+    """Knows the step and whether records are wanted, and queues them. Sources read its attributes, and assign none."""
+
+    def __init__(
+        self, config: Config, writer: Writer, models: Iterable[nn.Module] | None, all_threads: bool = False
+    ) -> None:
+        """With `all_threads`, operators outside the model's calls are recorded on every thread."""
         self.config = config
         self.writer = writer
+        self.sees_operators = config.level in ("mix", "L1", "L2")  # otherwise only watches and stages need the mode
         self.names = Names(models)
         self.selection = Selection(config)
         self.call_sites = CallSites()
-        self.meter = Meter(config, writer, self.note)
-        self.values = Values(self.meter, sees_writes=config.level != "L0")
+        self.values = Values(Meter(config, writer, self.note), sees_writes=config.level != "L0")
         self.next_id = itertools.count().__next__
+        self.threads = Threads(all_threads)
+        self.thread = self.threads.current
+        self.passes = BackwardPasses(self.threads, self.next_id)
+        self.lock = threading.RLock()  # held to queue a record, to count a call, and to change the step
+        self.tape: Tape | None = None  # takes the records while a device graph is being captured
+
         self.step = 0
         self.root: int | None = None  # the index of this step's latest root call
-        self.live = False  # records are wanted now
-        self.closed = False
-        self.recorded_any = False
-        self.lock = threading.RLock()  # held to queue a record, to count a call, and to change the step
-        self.backward_passes: list[BackwardPass] = []  # those that are running, in any thread
-        self.unseen_pass_id = -1  # stands in where we do not see passes begin; the compiled source counts it down
-        self.before_step_ends: list[Callable[[], None]] = []
-        self.at_root_calls: list[Callable[[], None]] = []
-        self.at_constants: list[Callable[[Tensor, str], None]] = []  # told of each parameter and buffer, once a step
-        self.interruptions = 0  # how often recording has stopped while the run went on
-        self.sees_operators = config.level in ("mix", "L1", "L2")  # otherwise only watches and stages need the mode
-        self.mode: internals.TorchDispatchMode | None = None
-        self.tape: Tape | None = None  # takes the records while a device graph is being captured
-        self.every_thread_keeps_mode = False
-        self.steps_are_tokens = False  # each root call is a step, so `token_range` selects steps
-        self.paused = False
-        self.enabled = config.enabled
-        self._displaced = False  # another capture has taken over
+        self.call_counts: Counter[tuple[str, bool]] = Counter()
         self._step_open = False
         self._first_value = 0  # the values with lower ids were made in earlier steps
         self._carried_over: set[int] = set()  # those of them whose lines this step repeats
-        self._is_threaded = False
-        self.call_counts: Counter[tuple[str, bool]] = Counter()
+        self._tokens = config.token_range
+        self._steps_are_tokens = False
+        self._before_step_ends: list[Callable[[], None]] = []
+
+        self.live = False  # records are wanted now
+        self.closed = False
+        self.paused = False
+        self.enabled = config.enabled
+        self.interruptions = 0  # how often recording has stopped while the run went on
+        self._displaced = False  # another capture has taken over
+
+        self.recorded_any = False
         self._notes: set[str] = set()
         self._has_warned = False
-        self._local = threading.local()
-        self._threads: weakref.WeakSet[ThreadState] = weakref.WeakSet()
-        self._thread_numbers = itertools.count()
         self._guard = None if config.on_nonfinite == "record" else NonFiniteGuard(config.on_nonfinite, writer)
 
-    def thread(self) -> ThreadState:
-        try:
-            state: ThreadState = self._local.state
-        except AttributeError:
-            state = self._local.state = ThreadState(next(self._thread_numbers))
-            state.keeps_mode = self.every_thread_keeps_mode
-            self._is_threaded |= state.number > 0
-            with self.lock if not self.closed else contextlib.nullcontext():  # a fork may have copied it locked
-                self._threads.add(state)
-            self._local.mode_remover = _ModeRemover(self, state)
-        return state
+    def before_step_ends(self, callback: Callable[[], None]) -> None:
+        """The callback can still add records to the step."""
+        self._before_step_ends.append(callback)
 
-    def threads(self) -> list[ThreadState]:
-        """The live threads that have reached us."""
-        with self.lock:
-            return list(self._threads)
+    def count_steps_as_tokens(self, as_tokens: bool) -> None:
+        """Where each root call is a step, `token_range` selects steps, and not the root calls inside one."""
+        self._steps_are_tokens = as_tokens
 
-    def others_are_mid_call(self) -> bool:
-        own = self.thread()
-        return self._is_threaded and any(state.is_mid_call for state in self.threads() if state is not own)
+    def select_tokens(self, tokens: tuple[int, int] | None) -> None:
+        """Replace the configuration's `token_range`."""
+        self._tokens = tokens
+
+    def count_root_calls(self, count: int = 1) -> None:
+        self.root = (-1 if self.root is None else self.root) + count
+
+    def count_captured_root_call(self, tape: Tape, path: str) -> None:
+        self.root = len(tape.roots)
+        tape.roots.append(path)
+
+    def refuse_records(self) -> None:
+        """The first half of closing: the last step has ended, and the sources are about to be removed."""
+        self.closed = True
+
+    def close(self) -> None:
+        """Forget all tensors, and take the mode off this thread. It takes no lock, which a fork may have copied."""
+        self.live, self.closed = False, True
+        self.values.close()
+        self.threads.drop_mode(self.thread())
 
     def open_step(self, step: int) -> None:
         """End the open step, if any, and begin `step`. Between two selected steps, other threads go on recording."""
-        tokens = self.config.token_range if self.steps_are_tokens else None
+        tokens = self._tokens if self._steps_are_tokens else None
         is_selected = step in self.config.steps and (tokens is None or tokens[0] <= step <= tokens[1])
         with self.lock:
             self.end_step(goes_on=is_selected)
@@ -123,7 +114,7 @@ class Recorder:
             if is_selected:
                 self.writer.put(StepStart(step))
                 self._step_open = True
-                self._first_value, self._carried_over = self.meter.next_id(), set()
+                self._first_value, self._carried_over = self.values.meter.next_id(), set()
             if self.live:
                 self._start_afresh()
             self._update_live()
@@ -132,9 +123,9 @@ class Recorder:
         """Unless recording `goes_on` in another step, the calls that other threads are inside lose their records."""
         with self.lock:
             if self._step_open:
-                for callback in self.before_step_ends:
+                for callback in self._before_step_ends:
                     callback()
-                if self.live and not goes_on and self.others_are_mid_call():
+                if self.live and not goes_on and self.threads.others_are_mid_call():
                     lost = f"Recording stopped after step {self.step} while another thread was inside a call"
                     self.note(f"{lost}, so the dump is incomplete.", lost=True)
                 self.writer.put(StepEnd(self.step))
@@ -161,19 +152,19 @@ class Recorder:
     @contextlib.contextmanager
     def diverted_to(self, tape: Tape) -> Iterator[None]:
         """Record into `tape`, even while paused or between selected steps: its replays may be wanted."""
-        meter, values, root, step, was_live = self.meter, self.values, self.root, self.step, self.live
-        self.tape, self.meter, self.values, self.root, self.live = tape, tape.meter, tape.values, None, False
+        values, root, step, was_live = self.values, self.root, self.step, self.live
+        self.tape, self.values, self.root, self.live = tape, tape.values, None, False
         self._update_live()
         try:
             yield
         finally:
-            self.tape, self.meter, self.values = None, meter, values
+            self.tape, self.values = None, values
             self.root, self.live = (root, was_live) if step == self.step else (None, False)
             self._update_live()
 
     def is_mid_call(self) -> bool:
         """Whether a root call, backward pass or update that is being recorded has not returned yet."""
-        return self.live and any(state.is_mid_call for state in self.threads())
+        return self.live and any(state.is_mid_call for state in self.threads.alive())
 
     def _update_live(self) -> None:
         with self.lock:
@@ -191,17 +182,11 @@ class Recorder:
         self.thread().skip_new_nodes()
 
     def sync_mode(self) -> None:
-        """Have the dispatch mode on this thread only while it is needed: even an idle one costs time."""
-        if self.mode is not None and internals.current_node() is None:  # backward restores the stack after each node
-            thread = self.thread()
-            wanted = self.live and (thread.keeps_mode or thread.inside_root or thread.backward_depth > 0)
-            # The stack alone would mislead: torch takes modes off it for a while, and then puts them back.
-            if wanted != thread.has_mode and internals.set_mode(self.mode, wanted):
-                thread.has_mode = wanted
+        self.threads.sync_mode(self.live)
 
     def wants(self, phase: str, root: int | None) -> bool:
-        tokens = self.config.token_range
-        if tokens is not None and not (self.steps_are_tokens or self.tape or tokens[0] <= (root or 0) <= tokens[1]):
+        tokens = self._tokens
+        if tokens is not None and not (self._steps_are_tokens or self.tape or tokens[0] <= (root or 0) <= tokens[1]):
             return False
         return self.live and phase in self.config.phases
 
@@ -220,52 +205,19 @@ class Recorder:
         thread.last_frames[path] = frame
         return frame
 
-    def running_pass(self) -> BackwardPass | None:
-        """For code that runs in a backward pass: which one. On a device, backward has a thread of its own."""
-        running = self.backward_passes[:]
-        if len(running) < 2:
-            return running[0] if running else None
-        if (tagged := internals.backward_tag()) in running:
-            return running[running.index(tagged)]
-        thread = self.thread()
-        return next((each for each in reversed(running) if each.caller is thread), running[-1])
-
-    def pass_id(self) -> int:
-        running = self.running_pass()
-        return self.unseen_pass_id if running is None else running.id
-
     def origin_of(self, thread: ThreadState, node: Any) -> Origin:
         """The forward call behind the node that is running."""
         if isinstance(node, internals.LEAF_NODE):
             name = self.values.name_of(node.variable)  # type: ignore[attr-defined]
-            for state in self._forward_threads(thread) if name is not None else ():
+            for state in self.passes.forward_threads(thread) if name is not None else ():
                 if (frame := state.last_frames.get((name or "").rpartition(".")[0])) is not None:
                     return Origin(frame, frame.id, frame.source, frame.root)
         else:
             number = internals.node_number(node)
-            for state in self._forward_threads(thread):
+            for state in self.passes.forward_threads(thread):
                 if (origin := state.origin_of(number)) is not None:
                     return origin
         return Origin(None, None, None, self.root)
-
-    def _forward_threads(self, thread: ThreadState) -> Iterator[ThreadState]:
-        """Those that may have made the running node, the likeliest first. Each thread numbers its nodes from 0."""
-        if thread.backward_depth:
-            yield thread
-        own = self.pass_id()
-        yield from (each.caller for each in reversed(self.backward_passes[:]) if each.id == own)
-        yield from self.threads()
-
-    def backward_id(self, frame: Frame | None) -> int | None:
-        """The id of the backward record of a module call, which its operators need before it is complete."""
-        while frame is not None and (frame.id is None or frame.path != frame.module_path):  # a stage has none
-            frame = frame.outer
-        if frame is None:
-            return None
-        pass_id = self.pass_id()
-        if frame.backward_id is None or frame.backward_id[0] != pass_id:
-            frame.backward_id = pass_id, self.next_id()
-        return frame.backward_id[1]
 
     def emit(self, call: Call, source: Source | None, began_in_step: int) -> None:
         """Queue a record. With `on_nonfinite="raise"` this raises NonFiniteError."""
@@ -277,7 +229,7 @@ class Recorder:
         with self.lock:
             if not self._step_open:
                 return
-            if self._is_threaded or began_in_step != self.step:
+            if self.threads.are_several or began_in_step != self.step:
                 self._carry_over(call)
             if source is not None:
                 call.source = source.line.id

@@ -1,18 +1,15 @@
 """Decides where steps begin: `step_on`."""
 
 import contextlib
-import functools
 import gc
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from npu_probe.patching import patch
 from npu_probe.recording.recorder import Recorder
-from npu_probe.recording.shims import internals
+from npu_probe.recording.shims import internals, patches
 
 MOST_OVERLAPPING_CALLS = 100  # in one step: a busy server is never between calls
 
@@ -25,27 +22,28 @@ class Stepper:
         self._rule = recorder.config.step_on
         self._updated = False
         self._roots_called: set[str] = set()
+        self._at_root_calls: list[Callable[[], None]] = []
         self._lock = recorder.lock
         if self._rule == "auto":
             # `type`, because `isinstance` would wake lazy proxies.
             self._rule = "optimizer" if any(issubclass(type(o), Optimizer) for o in gc.get_objects()) else "forward"
-        recorder.steps_are_tokens = self._rule == "forward"
+        recorder.count_steps_as_tokens(self._rule == "forward")
 
     def install(self) -> Callable[[], None]:
         undo = contextlib.ExitStack()
         undo.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         undo.callback(register_optimizer_step_post_hook(self._after_update).remove)
         if self._recorder.config.step_on == "auto":
-            original = Optimizer.__init__
-
-            @functools.wraps(original)
-            def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-                original(optimizer, *args, **kwargs)
-                self._updated |= self._rule == "forward" and bool(self._roots_called)  # that step is over
-                self._rule, self._recorder.steps_are_tokens = "optimizer", False
-
-            undo.callback(patch(Optimizer, "__init__", __init__))
+            undo.callback(patches.observe_new_optimizers(self._note_optimizer))
         return undo.close
+
+    def _note_optimizer(self) -> None:
+        self._updated |= self._rule == "forward" and bool(self._roots_called)  # that step is over
+        self._rule = "optimizer"
+        self._recorder.count_steps_as_tokens(False)
+
+    def at_root_calls(self, callback: Callable[[], None]) -> None:
+        self._at_root_calls.append(callback)
 
     def advance(self, step: int | None = None) -> None:
         with self._lock:
@@ -68,31 +66,33 @@ class Stepper:
         if (tape := recorder.tape) is not None:  # it counts at each replay, and not now
             is_first = path not in tape.roots
             if tape.is_captured():
-                recorder.thread().called_model, recorder.root = True, len(tape.roots)
-                tape.roots.append(path)
+                recorder.thread().called_model = True
+                recorder.count_captured_root_call(tape, path)
             return is_first
         with self._lock:
             if self._updated or self._is_called_again(path):
                 self.advance()
-            for callback in recorder.at_root_calls:
+            for callback in self._at_root_calls:
                 callback()
             thread = recorder.thread()
             thread.called_model = True
             thread.enter_step(recorder.step)
-            if recorder.mode is not None and not thread.keeps_mode:
+            if recorder.threads.mode is not None and not thread.keeps_mode:
                 recorder.note(
                     "On threads other than the capture's, operators outside the model's calls have no records."
                 )
             is_first = path not in self._roots_called
             self._roots_called.add(path)
-            recorder.root = 0 if recorder.root is None else recorder.root + 1
+            recorder.count_root_calls()
             return is_first
 
     def _is_called_again(self, path: str) -> bool:
         """The rule `forward`. A loss module stays with its model, and calls that overlap in time stay together."""
         if self._rule != "forward" or path not in self._roots_called:
             return False
-        return (self._recorder.root or 0) + 1 >= MOST_OVERLAPPING_CALLS or not self._recorder.others_are_mid_call()
+        return (
+            self._recorder.root or 0
+        ) + 1 >= MOST_OVERLAPPING_CALLS or not self._recorder.threads.others_are_mid_call()
 
     def before_replay(self, paths: list[str]) -> int:
         """Counts the root calls in a device graph, which all stay in one step. Returns the index of the first."""
@@ -100,7 +100,7 @@ class Stepper:
             self.before_root_call(paths[0])
             self._roots_called.update(paths)
             first = self._recorder.root or 0
-            self._recorder.root = first + len(paths) - 1
+            self._recorder.count_root_calls(len(paths) - 1)
             return first
 
     def note_update(self) -> None:

@@ -4,8 +4,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+from npu_probe.config import Config
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.measuring import Meter
 from npu_probe.recording.values.memory import Geometry, Known, Memory
@@ -47,10 +48,13 @@ class TapeValues(Values):
 class Tape:
     """Takes the writer's place during a capture. It never waits."""
 
-    def __init__(self, recorder: Recorder, records: bool) -> None:
+    def __init__(
+        self, config: Config, eager: Values, frame: Frame | None, note: Callable[[str, bool], None], records: bool
+    ) -> None:
+        """`eager` holds the values outside the graph, and `frame` is the module call around the capture."""
         self.records = records  # otherwise it only keeps the recorder from touching the device
-        self.meter = Meter(recorder.config, self, recorder.note, recorder.meter.next_id)
-        self.values = TapeValues(self.meter, recorder.values, sees_writes=recorder.config.level != "L0")
+        meter = Meter(config, self, eager.meter.note, eager.meter.next_id)
+        self.values = TapeValues(meter, eager, sees_writes=config.level != "L0")
         self.lines: list[Unfinished] = []  # they own the device buffers that each replay fills
         self.calls: list[tuple[Call, Source | None]] = []
         self.roots: list[str] = []  # the path of each root call
@@ -58,12 +62,11 @@ class Tape:
         self.replays = 0
         self.updates = False  # it holds an optimizer's step
         self.outer_paths: set[str] = set()  # of the module calls around the capture
-        frame = recorder.thread().frame
         while frame is not None:
             self.outer_paths.add(frame.path)
             frame = frame.outer
         self._thread = threading.get_ident()
-        self._note = recorder.note
+        self._note = note
 
     def put(self, item: ValueLine | Unfinished) -> None:
         self.lines.append(item if isinstance(item, Unfinished) else Unfinished(item, None, None))

@@ -133,8 +133,8 @@ def test_names_are_unique_and_ids_link_up(record):
 def test_thread_that_ends_takes_its_mode_with_it(tmp_path, monkeypatch):
     changes, set_mode = [], internals.set_mode
     monkeypatch.setattr(internals, "set_mode", lambda mode, on: (changes.append(on), set_mode(mode, on))[1])
-    with npu_probe.capture(tmp_path) as probe:
-        probe._recorder.every_thread_keeps_mode = True  # as under NPU_PROBE
+    monkeypatch.setattr(npu_probe.Probe, "watches_all_threads", True)  # as under NPU_PROBE
+    with npu_probe.capture(tmp_path):
         changes.clear()
         thread = threading.Thread(target=lambda: nn.ReLU()(torch.ones(1)))
         thread.start()

@@ -13,9 +13,10 @@ from torch import nn
 from npu_probe.errors import ConfigError
 from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, Scale
 from npu_probe.monitoring.adapters.deepspeed_layout import LAYOUTS, Layout, Master, without_masters
-from npu_probe.monitoring.adapters.hooks import report_accumulated, walk, wrap
+from npu_probe.monitoring.adapters.hooks import report_accumulated, walk
 from npu_probe.recording.naming import class_name, innermost
 from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.patches import wrap
 
 
 def _engines(objects: Callable[[], Iterable[object]]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from npu_probe.monitoring.adapters.base import Listener, Part
-from npu_probe.patching import patch
 from npu_probe.recording.naming import innermost, join
 from npu_probe.recording.shims import internals
 
@@ -22,24 +20,6 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield path, module
     for name, child in module.named_children():
         yield from walk(child, join(path, name))
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any], undo: contextlib.ExitStack) -> None:
-    """Until `undo`, a call of `owner.name(...)` becomes `around(original, ...)`. Other instances are left alone."""
-    original, is_open = getattr(owner, name), [True]
-
-    @functools.wraps(getattr(original, "__func__", original))
-    @internals.hide_from_dynamo(callees_too=False)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        args = args[1:] if is_method else args
-        if is_open and not torch.compiler.is_compiling():
-            return around(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    # Learning-rate schedulers expect a bound method.
-    is_method = isinstance(original, types.MethodType) and original.__self__ is owner
-    undo.callback(patch(owner, name, types.MethodType(wrapper, owner) if is_method else wrapper))
-    undo.callback(is_open.clear)
 
 
 def around_update(

@@ -10,8 +10,8 @@ from torch import nn
 from npu_probe.errors import ConfigError, warn
 from npu_probe.monitoring.adapters import megatron_state as state
 from npu_probe.monitoring.adapters.base import Adapter, Listener, Part, Piece, Scale
-from npu_probe.monitoring.adapters.hooks import wrap
 from npu_probe.monitoring.adapters.megatron_layout import Slices, descends_from, named_modules
+from npu_probe.recording.shims.patches import wrap
 
 _OPTIMIZER = "MegatronOptimizer"
 

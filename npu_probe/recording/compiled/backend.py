@@ -15,15 +15,14 @@ from npu_probe.recording.probe import Probe
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import compiler
 from npu_probe.recording.sources.compiled.execution import Execution
-from npu_probe.recording.sources.compiled.feeding import flush_whole, ledgers, starters
-from npu_probe.recording.sources.compiled.ledger import Ledger
+from npu_probe.recording.sources.compiled.feeding import FEEDS_ACTIVE_PROBE, flush_whole
+from npu_probe.recording.sources.compiled.functions import active_ledger, ledger_of
 from npu_probe.recording.sources.compiled.outline import Outline
 from npu_probe.recording.sources.compiled.taps import Tapper
 from npu_probe.recording.stepping import Stepper
 
 _OWN_OPTIONS = ("inner", "inner_options", "taps", "config")
 _TAPS = ("safe", "all")
-FEEDS_ACTIVE_PROBE = "npu_probe"  # a key of a graph's `meta`
 
 
 class CompiledProbe(Probe):
@@ -31,36 +30,12 @@ class CompiledProbe(Probe):
 
     watches_eager_code = False
 
-    def _install(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._stepper = Stepper(recorder)
-        self._undo.callback(self._stepper.install())
+    def _install(self, recorder: Recorder, stepper: Stepper) -> None:
+        self._undo.callback(stepper.install())
         recorder.open_step(0)
 
     def flush(self) -> None:
-        flush_whole(self)
-
-
-def _ledger_of(probe: Probe | None) -> Ledger | None:
-    if probe is None or probe._recorder is None or probe._stepper is None:
-        return None
-    if probe not in ledgers:
-        ledgers[probe] = Ledger(probe._recorder, probe._stepper)
-    return ledgers[probe]
-
-
-def active_ledger() -> Ledger | None:
-    for start in starters:
-        start()
-    return _ledger_of(Probe.active)
-
-
-def current_recorder() -> Recorder | None:
-    """For code that runs inside a graph: that of the graph's own probe, or else of the active one."""
-    execution = Execution.current() or Execution.of_backward()
-    if execution is not None:
-        return execution.recorder
-    return None if Probe.active is None else Probe.active._recorder
+        flush_whole(self._capture)
 
 
 def backend(
@@ -78,13 +53,13 @@ def backend(
     probe = _probe_for(options)
     if probe is None or probe.watches_eager_code:
         graph.meta[FEEDS_ACTIVE_PROBE] = True
-    if probe is not None and _ledger_of(probe) is None:  # a rank that is not selected
+    if probe is not None and ledger_of(probe._capture) is None:  # a rank that is not selected
         return inner(graph, inputs)  # type: ignore[no-any-return]
     outline = Outline(graph)
     compiled = _compile(inner, graph, inputs, Tapper(outline, every_node=taps == "all"))
 
     def run(*arguments: Any) -> Any:
-        ledger = active_ledger() if probe is None else _ledger_of(probe)
+        ledger = active_ledger() if probe is None else ledger_of(probe._capture)
         return compiled(*arguments) if ledger is None else Execution(ledger, outline).call(compiled, arguments)
 
     return run

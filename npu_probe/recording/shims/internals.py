@@ -11,9 +11,7 @@ from torch import nn
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from npu_probe.patching import patch
-
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -29,6 +27,7 @@ CLIPPING_ENTRIES = (
     *((nn.utils.clip_grad, "clip_grad_value_"), (nn.utils, "clip_grad_value_")),
 )
 FSDP_REDUCTION = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_reduce")
+INDUCTOR_MODULES = "torch._inductor."
 LEAF_NODE: type = _C._functions.AccumulateGrad
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -138,19 +137,6 @@ def kernel_of(op: Any) -> Callable[..., Any]:
     """Calls the operator without the Python frame of `OpOverload.__call__`."""
     kernel: Callable[..., Any] = op._op if type(op) is OpOverload else op
     return kernel
-
-
-def admit_higher_order_operators(mode: type) -> Callable[[], None]:
-    """torch 2.7 wants a rule for each such operator and mode, and raises without. Returns the undo."""
-    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
-        return lambda: None
-    original: Any = HigherOrderOperator.dispatch
-
-    def dispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        op.python_key_table.setdefault(mode, lambda own, *a, **k: own.__torch_dispatch__(op, (), a, k))
-        return original(op, *args, **kwargs)
-
-    return patch(HigherOrderOperator, "dispatch", dispatch)
 
 
 def call_faithfully(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], track_versions: bool) -> Any:

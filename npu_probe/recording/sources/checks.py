@@ -11,7 +11,8 @@ from npu_probe.checking.judging import judge
 from npu_probe.checking.outcome import EXPECTED, Outcome, UncheckedError, first_line
 from npu_probe.errors import warn
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import Tensors, split
@@ -107,7 +108,7 @@ class Checks:
 
     def _save(self, ports: list[Port[Known]], copies: calls.Tensors) -> list[Port[Known]]:
         """Each value is recorded again with its bytes, and the reader merges the two."""
-        meter, saved = self._recorder.meter, []
+        meter, saved = self._recorder.values.meter, []
         for path, known, role, written in ports:
             line = known.line
             if path in copies and line.status != fmt.DESTINATION:
@@ -121,7 +122,7 @@ class Checks:
         return saved
 
     def _save_expected(self, call: Call, expected: calls.Tensors) -> None:
-        meter = self._recorder.meter
+        meter = self._recorder.values.meter
         record: Call = CallLine(self._recorder.next_id(), "value", call.phase, call.module, EXPECTED, forward=call.id)
         record.parent, record.call, record.root, record.thread = call.parent, call.call, call.root, call.thread
         for path, tensor in expected.items():

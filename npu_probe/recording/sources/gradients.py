@@ -6,7 +6,6 @@ inputs and parameters.
 """
 
 import functools
-import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container
@@ -17,11 +16,11 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from npu_probe.errors import NonFiniteError
-from npu_probe.patching import patch
-from npu_probe.recording.context import BackwardPass, Frame
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call, Frame
+from npu_probe.recording.passes import BackwardPass
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
-from npu_probe.recording.shims import internals
+from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.values.arguments import Tensors
 from npu_probe.recording.values.memory import Known
 from npu_probe.recording.values.readable import is_ordinary
@@ -69,30 +68,10 @@ class Gradients:
         self._recorder = recorder
         self._followed: set[weakref.ref[BackwardCall]] = set()  # a WeakSet cannot be copied while other threads add
         self._open: dict[BackwardCall, BackwardPass | None] = {}
-        self._pass_ids = itertools.count()
-        recorder.before_step_ends.append(self._end_step)
+        recorder.before_step_ends(self._end_step)
 
     def install(self) -> Callable[[], None]:
-        owner, attribute = internals.ENGINE_ENTRY
-        original, recorder = getattr(owner, attribute), self._recorder
-
-        @internals.hide_from_dynamo(callees_too=False)
-        @functools.wraps(original)
-        def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if recorder.closed:  # and not merely idle: another thread may begin a selected step during the pass
-                return original(*args, **kwargs)
-            outer_tag, raised = internals.backward_tag(), None
-            running = self._begin_pass(create_graph=len(args) > 3 and bool(args[3]))
-            try:
-                return original(*args, **kwargs)
-            except BaseException as error:
-                raised = type(error).__name__
-                raise
-            finally:
-                internals.set_backward_tag(outer_tag)
-                self._end_pass(running, bool(kwargs.get("accumulate_grad")), raised)
-
-        unpatch = patch(owner, attribute, run_backward)
+        unpatch = patches.observe_backward_passes(self._observe_pass)
 
         def undo() -> None:
             unpatch()
@@ -101,6 +80,21 @@ class Gradients:
                     handle.remove()
 
         return undo
+
+    @internals.hide_from_dynamo(callees_too=False)
+    def _observe_pass(self, run: Callable[[], Any], create_graph: bool, accumulates: bool) -> Any:
+        if self._recorder.closed:  # and not merely idle: another thread may begin a selected step during the pass
+            return run()
+        outer_tag, raised = internals.backward_tag(), None
+        running = self._begin_pass(create_graph)
+        try:
+            return run()
+        except BaseException as error:
+            raised = type(error).__name__
+            raise
+        finally:
+            internals.set_backward_tag(outer_tag)
+            self._end_pass(running, accumulates, raised)
 
     def note_inputs(self, module: nn.Module, inputs: Tensors) -> GradientEdges | None:
         if not torch.is_grad_enabled() or internals.transforms_active():
@@ -183,11 +177,11 @@ class Gradients:
     def _begin(self, call: BackwardCall) -> bool:
         """Whether the call is open. It opens at most once in a backward pass."""
         recorder = self._recorder
-        id = recorder.backward_id(call.frame)
+        id = recorder.passes.record_id(call.frame)
         if id is not None and id != call.id:
-            call.id, call.step, call.parent = id, recorder.step, recorder.backward_id(call.frame.outer)
+            call.id, call.step, call.parent = id, recorder.step, recorder.passes.record_id(call.frame.outer)
             call.waiting = dict(call.parts)
-            self._open[call] = recorder.running_pass()
+            self._open[call] = recorder.passes.current()
         return call in self._open
 
     def _receive(self, call: BackwardCall, which: tuple[str, int, Any], grads: Grads) -> None:
@@ -239,7 +233,7 @@ class Gradients:
         """The passes of other threads go on into the next step."""
         recorder = self._recorder
         is_in_pass = recorder.thread().backward_depth or internals.current_node() is not None
-        own = recorder.pass_id() if is_in_pass else None
+        own = recorder.passes.current_id() if is_in_pass else None
         self._close_open(lambda each: each is None or each.id == own, accumulated=False)
 
     def _close_open(
@@ -261,13 +255,9 @@ class Gradients:
     def _begin_pass(self, create_graph: bool) -> BackwardPass:
         recorder = self._recorder
         thread = recorder.thread()
-        is_inner = thread.backward_depth or (internals.current_node() is not None and recorder.backward_passes)
-        running = BackwardPass(recorder.pass_id() if is_inner else next(self._pass_ids), thread, create_graph)
-        if recorder.live and not is_inner:  # or the loss's nodes would be looked for among another thread's
-            thread.claim_nodes_for(thread.frame)
-        internals.set_backward_tag(running)
-        recorder.backward_passes.append(running)
-        thread.backward_depth += 1
+        if recorder.live and not recorder.passes.is_inner(thread):
+            thread.claim_nodes_for(thread.frame)  # or the loss's nodes would be looked for among another thread's
+        running = recorder.passes.begin(thread, create_graph)
         recorder.sync_mode()
         return running
 
@@ -282,8 +272,7 @@ class Gradients:
                 )
             self._close_open(lambda each: each is running, accumulated and not raised, ("raised",) if raised else ())
         finally:
-            recorder.backward_passes.remove(running)
-            running.caller.backward_depth -= 1
+            recorder.passes.end(running)
             recorder.sync_mode()
 
 

@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 from npu_probe.errors import NonFiniteError
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.naming import Named, innermost, join, positional_names
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.shims.patches import replace_module_call
 from npu_probe.recording.sources.gradients import GradientEdges, Gradients
+from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.values.arguments import Tensors, is_setting, split, split_result, to_json
 from npu_probe.storage.format import CallLine
@@ -27,13 +28,14 @@ Given = list[tuple[int, torch.Tensor, int]]  # a position among a call's inputs,
 
 
 class ModuleSource:
-    def __init__(self, recorder: Recorder, stepper: Stepper, gradients: Gradients) -> None:
+    def __init__(self, recorder: Recorder, stepper: Stepper, gradients: Gradients, watches: Watches) -> None:
         self._recorder = recorder
         self._stepper = stepper
         self._gradients = gradients
+        self._watches = watches
         self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
         self._records_modules = recorder.config.level in ("mix", "L0")
-        recorder.before_step_ends.append(recorder.values.arrivals.end_step)
+        recorder.before_step_ends(recorder.values.arrivals.end_step)
 
     def install(self) -> Callable[[], None]:
         original, recorder, observe, roots = nn.Module.__call__, self._recorder, self._observe, self._in_root
@@ -79,8 +81,7 @@ class ModuleSource:
                 with internals.no_torch_function():
                     for tensor, role, name in recorder.names.constants(innermost(module)):
                         recorder.values.name_constant(tensor, role, name)
-                        for callback in recorder.at_constants:
-                            callback(tensor, name)
+                        self._watches.watch_constant(tensor, name)
             except NonFiniteError:
                 raise
             except Exception as error:

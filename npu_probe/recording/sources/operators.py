@@ -9,8 +9,8 @@ import torch
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.context import Origin, ThreadState
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call, Origin, ThreadState
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import distributed, internals
 from npu_probe.recording.sources import indexed_writes
@@ -210,7 +210,7 @@ class OperatorMode(internals.TorchDispatchMode):
                 call.parent = parent.id
         else:
             frame, call.forward, source, call.root = recorder.origin_of(thread, node)
-            call.phase, call.node, call.parent = "backward", node.name(), recorder.backward_id(frame)
+            call.phase, call.node, call.parent = "backward", node.name(), recorder.passes.record_id(frame)
             if call.node in OTHER_FORMULA_NODES:
                 call.flags += ("intrusive",)
         if frame is not None:
@@ -267,7 +267,7 @@ class OperatorMode(internals.TorchDispatchMode):
 
     def _add_undeclared_writes(self, call: Call, opened: OpenCall, role: str) -> Tensors:
         """Inputs whose bytes have changed become results. Returns them."""
-        values, meter = self._recorder.values, self._recorder.meter
+        values, meter = self._recorder.values, self._recorder.values.meter
         declared = [tensor.untyped_storage() for _, tensor in opened.written if has_storage(tensor)]
         changed: Tensors = []
         for position, tensor, before in opened.read_only:
@@ -326,7 +326,7 @@ def _tensors_in(nest: Any) -> list[torch.Tensor]:
 
 
 def _has_only_real_inputs(opened: OpenCall, recorder: Recorder) -> bool:
-    return opened.call is not None and recorder.values.all_ordinary and not recorder.meter.saw_complex
+    return opened.call is not None and recorder.values.all_ordinary and not recorder.values.meter.saw_complex
 
 
 def _unwraps_itself(types: tuple[type, ...]) -> bool:
@@ -340,7 +340,7 @@ def _is_on_host(argument: Any) -> bool:
 
 def _is_recomputing(recorder: Recorder) -> bool:
     """Inside backward, only checkpointing and `create_graph` turn gradients on."""
-    return torch.is_grad_enabled() and (running := recorder.running_pass()) is not None and not running.create_graph
+    return torch.is_grad_enabled() and (running := recorder.passes.current()) is not None and not running.create_graph
 
 
 def _is_tracked_view(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from npu_probe.errors import NonFiniteError
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import Tensors, is_setting, split, to_json
 from npu_probe.storage.format import GRAD_SCALE, CallLine
@@ -28,7 +29,7 @@ class Updates:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._open: dict[Optimizer, _Update] = {}
-        recorder.before_step_ends.append(self._finish_open)
+        recorder.before_step_ends(self._finish_open)
 
     def _finish_open(self) -> None:
         """An optimizer's own hooks run ahead of ours, and one of them may end the step."""

@@ -5,7 +5,6 @@ as a line of its own, which the reader merges into it.
 """
 
 import contextlib
-import functools
 import threading
 import time
 import weakref
@@ -14,9 +13,8 @@ from typing import Any
 
 import torch
 
-from npu_probe.patching import patch
 from npu_probe.recording.selection import Choice
-from npu_probe.recording.shims import distributed, internals
+from npu_probe.recording.shims import distributed, internals, patches
 from npu_probe.recording.values.measuring import Meter
 from npu_probe.recording.values.memory import Known, byte_range, geometry_of
 from npu_probe.recording.values.readable import has_storage
@@ -177,21 +175,5 @@ class Arrivals:
 
     def _wrap(self, owner: type, method: str, afterwards: Callable[[Any], None]) -> None:
         """Have the user's own wait tell us. It is patched on first need, so other runs never see it."""
-        if (owner, method) in self._undo:
-            return
-        original = getattr(owner, method)
-        # Gloo finishes a reduce-scatter inside `wait`, with operators that are not the user's.
-        hidden = distributed.without_modes if owner is distributed.work_class() else contextlib.nullcontext
-
-        @internals.hide_from_dynamo(callees_too=True)
-        @functools.wraps(original)
-        def wait(waited: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._undo:
-                return original(waited, *args, **kwargs)
-            with hidden():
-                result = original(waited, *args, **kwargs)
-            with internals.no_torch_function():
-                afterwards(waited)
-            return result
-
-        self._undo[owner, method] = patch(owner, method, wait)
+        if (owner, method) not in self._undo:
+            self._undo[owner, method] = patches.observe_waits(owner, method, afterwards)

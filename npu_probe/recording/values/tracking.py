@@ -55,7 +55,7 @@ class Place:
 
 class Values:
     def __init__(self, meter: Meter, sees_writes: bool) -> None:
-        self._meter = meter
+        self.meter = meter
         self.memories = Memories()
         self._sees_writes = sees_writes
         self.forget = self.memories.forget_values
@@ -98,7 +98,7 @@ class Values:
             return None
         if known.fingerprint is not None and known.role not in ("parameter", "buffer"):
             return known.fingerprint
-        return self._meter.fingerprint(tensor, geometry_of(tensor))
+        return self.meter.fingerprint(tensor, geometry_of(tensor))
 
     def is_partly_unwritten(self, tensor: torch.Tensor) -> bool:
         """Whether it may hold leftovers from `empty`."""
@@ -155,7 +155,7 @@ class Values:
         if (
             known.fingerprint is not None
             and usable
-            and self._meter.fingerprint(place.tensor, place.geometry) == known.fingerprint
+            and self.meter.fingerprint(place.tensor, place.geometry) == known.fingerprint
         ):
             return known
         return self._read_again(place, known, status, choice, producer)
@@ -176,7 +176,7 @@ class Values:
 
     def destination(self, tensor: torch.Tensor, role: str) -> Known:
         """What a call is about to overwrite without reading it."""
-        return self._meter.unmeasured(self._describe_any(tensor, role), fmt.DESTINATION)
+        return self.meter.unmeasured(self._describe_any(tensor, role), fmt.DESTINATION)
 
     def produce(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int) -> Known:
         place = self._place(tensor)
@@ -218,7 +218,7 @@ class Values:
         if not isinstance(place, Place):
             return None
         if place.size and place.holds(place.geometry):
-            fingerprint = self._meter.fingerprint(place.tensor, place.geometry)
+            fingerprint = self.meter.fingerprint(place.tensor, place.geometry)
             unwritten = place.memory.unwritten = Unwritten(place.geometry, place.size, fingerprint)
             for geometry, known in list(place.memory.values.items()):  # `resize_` keeps what was there
                 if known.line.status in (fmt.MEASURED, fmt.DEFERRED) and 0 not in geometry[1]:
@@ -228,7 +228,7 @@ class Values:
     def uninitialised(self, tensor: torch.Tensor, role: str, producer: int) -> Known:
         place = self.allocate(tensor)
         if place is None:
-            return self._meter.unmeasured(self._describe_any(tensor, role), fmt.UNINITIALISED)
+            return self.meter.unmeasured(self._describe_any(tensor, role), fmt.UNINITIALISED)
         return self._unread(place, role, fmt.UNINITIALISED, producer)
 
     def view(self, tensor: torch.Tensor, viewed: Known, role: str, choice: Choice, producer: int) -> Known:
@@ -245,7 +245,7 @@ class Values:
         # Outside, or of another dtype. Nor may a view borrow the summary of leftovers, without their status.
         if holds == "outside" or (base.measured and line.status == fmt.UNINITIALISED):
             return self._unread(place, role, fmt.DEFERRED, producer)
-        known = self._meter.describe(place.tensor, place.geometry, base.role)
+        known = self.meter.describe(place.tensor, place.geometry, base.role)
         known.base, known.saved, known.version = base, base.saved, base.version
         known.line.producer, known.line.shard, known.line.base, known.line.name = (
             producer,
@@ -256,7 +256,7 @@ class Values:
         known.borrows = base.measured and holds != "part"
         if holds == "same order":
             known.fingerprint = base.fingerprint
-        self._meter.unmeasured(known, fmt.VIEW)
+        self.meter.unmeasured(known, fmt.VIEW)
         if place.geometry != base_geometry:
             place.memory.values[place.geometry] = known
         return known
@@ -279,7 +279,7 @@ class Values:
         memory = place.memory
         if memory.role is None and _is_parameter(place.tensor):
             memory.role = "parameter"
-        known = self._meter.describe(place.tensor, place.geometry, memory.role or role)
+        known = self.meter.describe(place.tensor, place.geometry, memory.role or role)
         known.line.producer, known.line.shard = producer, place.shard
         known.line.carried = memory.written_before and producer is None
         if memory.role is not None:
@@ -289,15 +289,15 @@ class Values:
 
     def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
         if not place.holds(place.geometry):
-            return self._meter.unmeasured(known, fmt.SKIPPED, FREED)
+            return self.meter.unmeasured(known, fmt.SKIPPED, FREED)
         if place.memory.role == "parameter" and not self._sees_writes:
             known.sample = self._sample(place)
         # Only now may other threads find it: its line is finished and queued.
-        place.memory.values[place.geometry] = self._meter.measure(known, place.tensor, choice)
+        place.memory.values[place.geometry] = self.meter.measure(known, place.tensor, choice)
         return known
 
     def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:
-        known = place.memory.values[place.geometry] = self._meter.unmeasured(self._new(place, role, producer), status)
+        known = place.memory.values[place.geometry] = self.meter.unmeasured(self._new(place, role, producer), status)
         return known
 
     def _expect(
@@ -305,7 +305,7 @@ class Values:
     ) -> Known:
         if known is None or known.measured:
             known = place.memory.values[place.geometry] = self._new(place, role, producer)
-            self._meter.unmeasured(known, fmt.DEFERRED, "a collective had not delivered it when its step ended")
+            self.meter.unmeasured(known, fmt.DEFERRED, "a collective had not delivered it when its step ended")
         self.arrivals.expect(flight, known, place.tensor, choice)
         return known
 
@@ -320,7 +320,7 @@ class Values:
 
     def _sample(self, place: Place) -> str | None:
         """Shows at L0 a write through `.data` that changes a parameter throughout, without reading all of it."""
-        return self._meter.fingerprint(place.tensor, _sampled(place.geometry))
+        return self.meter.fingerprint(place.tensor, _sampled(place.geometry))
 
     def _read_again(self, place: Place, known: Known, status: str, choice: Choice, producer: int | None) -> Known:
         """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""
@@ -340,7 +340,7 @@ class Values:
         start, end = byte_range(geometry)
         if base.fingerprint is None or end - start > _BASE_CHECK_FACTOR * place.tensor.nbytes or end > place.size:
             return None
-        return self._meter.fingerprint(place.tensor, geometry) == base.fingerprint
+        return self.meter.fingerprint(place.tensor, geometry) == base.fingerprint
 
     def _overwrite(self, place: Place, whole: bool) -> None:
         place.memory.overwrite(place.geometry, place.size, whole)
@@ -351,7 +351,7 @@ class Values:
             return fmt.MEASURED
         if unwritten.fingerprint is not None and place.holds(unwritten.geometry):
             if not unwritten.changed:  # asked only until it has: a loop may read the buffer row by row
-                if self._meter.fingerprint(place.tensor, unwritten.geometry) == unwritten.fingerprint:
+                if self.meter.fingerprint(place.tensor, unwritten.geometry) == unwritten.fingerprint:
                     return fmt.UNINITIALISED
                 unwritten.changed = True
             if byte_range(place.geometry) == byte_range(unwritten.geometry) and is_dense(*place.geometry[1:3]):
@@ -363,7 +363,7 @@ class Values:
 
     def _describe_any(self, tensor: torch.Tensor, role: str) -> Known:
         stride = tensor.stride() if is_ordinary(tensor) else ()
-        return self._meter.describe(tensor, (0, shape_of(tensor), stride, tensor.dtype), role)
+        return self.meter.describe(tensor, (0, shape_of(tensor), stride, tensor.dtype), role)
 
     def _untracked(
         self,
@@ -378,12 +378,12 @@ class Values:
         known = self._describe_any(tensor, role)
         known.line.producer, known.line.shard = producer, readable.shard
         if readable.tensor is None:
-            return self._meter.unmeasured(known, fmt.SKIPPED, readable.reason)
+            return self.meter.unmeasured(known, fmt.SKIPPED, readable.reason)
         known.line.status, known.line.reason = status, readable.reason
         if readable.reason is not None and choice.save:
-            self._meter.note(f"Some values were not saved: {readable.reason}.")
+            self.meter.note(f"Some values were not saved: {readable.reason}.")
             choice = choice._replace(save=False)
-        return self._meter.measure(known, readable.tensor, choice)
+        return self.meter.measure(known, readable.tensor, choice)
 
 
 @functools.lru_cache(1024)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from npu_probe.recording.context import Frame
-from npu_probe.recording.recorder import Call
+from npu_probe.recording.active import active_capture
+from npu_probe.recording.context import Call, Frame
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import compiler, internals
 from npu_probe.recording.sources.compiled.callers import find_callers
@@ -191,7 +192,7 @@ class Execution:
             known = self._known.get(stamp)
             form = self._outline.spots[stamp].form
             if known is None and form is not None and stamp not in self._outline.arguments:
-                meter, (shape, dtype) = self.recorder.meter, form
+                meter, (shape, dtype) = self.recorder.values.meter, form
                 known = self._known[stamp] = meter.describe(_NO_TENSOR, (0, shape, (), dtype), "activation")
                 known.line.device = ""
                 meter.unmeasured(known, fmt.FUSED)
@@ -280,8 +281,14 @@ class GraphRun:
             call.module, call.call, call.root = frame.path, frame.call, frame.root
             call.flags += frame.flags + ("recomputed",) * (frame.recomputed and not self.plan.is_backward)
             parent = frame.nearest_recorded()
-            call.parent = recorder.backward_id(frame) if self.plan.is_backward else parent.id if parent else None
+            call.parent = recorder.passes.record_id(frame) if self.plan.is_backward else parent.id if parent else None
         recorder.emit(call, entry.line and recorder.call_sites.at(*entry.line), recorder.step)
 
     def _ports(self, ports: list[tuple[str, int]]) -> list[Port[Known]]:
         return [(path, known, known.role, False) for path, index in ports if (known := self.known.get(index))]
+
+
+def current_recorder() -> Recorder | None:
+    """For code that runs inside a graph: that of the graph's own probe, or else of the active one."""
+    running = Execution.current() or Execution.of_backward() or active_capture()
+    return None if running is None else running.recorder

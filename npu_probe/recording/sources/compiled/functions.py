@@ -1,20 +1,39 @@
-"""Notices a model that runs inside a function which another backend has compiled. No module call shows it."""
+"""Finds the ledger that a compiled function feeds, and notices a model inside one that another backend compiled."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
-from npu_probe.recording.compiled.backend import FEEDS_ACTIVE_PROBE, active_ledger
-from npu_probe.recording.probe import Probe
+from npu_probe.recording.active import Capture, active_capture
 from npu_probe.recording.shims import compiler
 from npu_probe.recording.sources.compiled.callers import find_callers
+from npu_probe.recording.sources.compiled.feeding import FEEDS_ACTIVE_PROBE, ledgers, starters
+from npu_probe.recording.sources.compiled.ledger import Ledger
+
+
+def ledger_of(capture: Capture | None) -> Ledger | None:
+    if capture is None:
+        return None
+    if capture not in ledgers:
+        ledgers[capture] = Ledger(capture.recorder, capture.stepper)
+    return ledgers[capture]
+
+
+def active_ledger() -> Ledger | None:
+    for start in starters:
+        start()
+    return ledger_of(active_capture())
 
 
 def announced(graph: fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Call it while Dynamo compiles `graph`. The result starts the probe, counts steps and says what is unseen."""
-    recorder = Probe.active and Probe.active._recorder
-    if FEEDS_ACTIVE_PROBE in graph.meta or (recorder and recorder.thread().inside_root) or not _runs_a_model(graph):
+    capture = active_capture()
+    if (
+        FEEDS_ACTIVE_PROBE in graph.meta
+        or (capture and capture.recorder.thread().inside_root)
+        or not _runs_a_model(graph)
+    ):
         return compiled
     code, _ = compiler.frame_being_compiled()
 

@@ -6,9 +6,9 @@ import weakref
 from torch import nn
 
 from npu_probe.errors import warn
-from npu_probe.recording.context import Frame, ThreadState
+from npu_probe.recording.context import Call, Frame, ThreadState
 from npu_probe.recording.naming import class_name, innermost, join
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import compiler, internals
 from npu_probe.recording.sources.compiled.callers import Callers
 from npu_probe.recording.stepping import Stepper
@@ -39,7 +39,7 @@ class Ledger:
         self._in_backward: dict[int, dict[Opened, None]] = {}  # by pass
         self._named_in_step: dict[str, int] = {}
         self._has_warned = False
-        recorder.before_step_ends.append(self.close_idle_calls)
+        recorder.before_step_ends(self.close_idle_calls)
 
     def enter(self, callers: Callers, function: str) -> Opened | None:
         """Count a root call if this graph begins one, and return the innermost module call around the graph."""
@@ -99,7 +99,7 @@ class Ledger:
     def count_inlined_root(self, callers: Callers) -> None:
         """A call of a compiled function stays in one step, but the models that it calls are numbered as ever."""
         if callers.entry.get(self):
-            self.recorder.root = (self.recorder.root or 0) + 1
+            self.recorder.count_root_calls()
         callers.entry[self] = 1
 
     def open_call(self, module: nn.Module, outer: Opened | None) -> Opened:
@@ -162,7 +162,7 @@ class Ledger:
 
     def note_backward(self, calls: list[Opened]) -> None:
         """These calls get their backward records when the pass ends, for only then are the `.grad`s whole."""
-        pass_id = self.recorder.pass_id()
+        pass_id = self.recorder.passes.current_id()
         if pass_id not in self._in_backward:
             compiler.after_backward_pass(functools.partial(self._end_backward, pass_id))
         noted = self._in_backward.setdefault(pass_id, {})
@@ -181,13 +181,13 @@ class Ledger:
             for opened in ours:
                 if recorder.wants("backward", opened.frame.root):
                     self._emit_backward(opened, with_gradients=first_of_root.get(opened.frame.path) is opened)
-        recorder.unseen_pass_id -= 1
+        recorder.passes.end_unseen()
 
     def _emit_backward(self, opened: Opened, with_gradients: bool) -> None:
         recorder, frame, module = self.recorder, opened.frame, opened.module()
-        call: Call = CallLine(recorder.backward_id(frame) or 0, "module", "backward", frame.path, opened.op)
+        call: Call = CallLine(recorder.passes.record_id(frame) or 0, "module", "backward", frame.path, opened.op)
         call.call, call.root, call.flags = frame.call, frame.root, FLAGS
-        call.parent, call.forward = recorder.backward_id(frame.outer), frame.id
+        call.parent, call.forward = recorder.passes.record_id(frame.outer), frame.id
         choice = recorder.selection.choose(frame.path, opened.op)
         for tensor, role, name in recorder.names.constants(module) if with_gradients and module is not None else ():
             if role == "parameter" and tensor.is_leaf and tensor.grad is not None:

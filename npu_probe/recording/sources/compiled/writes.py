@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.naming import class_name
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.compiled.ledger import FLAGS, Opened
 from npu_probe.recording.sources.compiled.outline import Outline

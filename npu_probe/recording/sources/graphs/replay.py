@@ -5,7 +5,8 @@ import copy
 from msgspec.structs import replace
 
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.tape import Tape
 from npu_probe.recording.values.memory import Known
@@ -60,7 +61,7 @@ class Replay:
         base, previous = self._values.get(captured.base), self._values.get(captured.previous)
         line = replace(
             captured,
-            id=self._recorder.meter.next_id(),
+            id=self._recorder.values.meter.next_id(),
             producer=self._call_ids.get(captured.producer),
             base=None if base is None else base.id,
             previous=None if previous is None else previous.id,
@@ -143,6 +144,6 @@ class Replay:
         known = self._values.get(captured.id)
         if known is not None:
             return known
-        meter, line = self._recorder.meter, captured.line
+        meter, line = self._recorder.values.meter, captured.line
         outside = Known(ValueLine(meter.next_id(), line.shape, line.dtype, line.device), captured.role)
         return meter.unmeasured(outside, fmt.SKIPPED, "their call began before the capture of its device graph")

@@ -12,16 +12,15 @@ import torch
 
 from npu_probe.ascend import graph_runtime
 from npu_probe.errors import NonFiniteError, warn
-from npu_probe.patching import patch
 from npu_probe.recording.recorder import Recorder
-from npu_probe.recording.shims import internals
+from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.sources.graphs.replay import Replay
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.tape import Tape
 from npu_probe.storage.writer import Unfinished
 from npu_probe.summary.constants import constants_for
 
-_COMPILERS = ("torch._inductor.", *graph_runtime.COMPILERS)
+_COMPILERS = (internals.INDUCTOR_MODULES, *graph_runtime.COMPILERS)
 _UNKNOWN_GRAPH = (
     "A device graph was captured before this recording began, so its replays have no records. "
     "Start recording before the graph is captured; recording may be paused there."
@@ -72,15 +71,11 @@ class DeviceGraphs:
 
     def _wrap(self, owner: object, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
         """`around` gets the first argument, and the call to make."""
-        original, recorder = getattr(owner, name), self._recorder
-
-        @functools.wraps(original)
-        @internals.hide_from_dynamo(callees_too=True)
-        def wrapper(first: Any, /, *args: Any, **kwargs: Any) -> Any:
-            call = functools.partial(original, first, *args, **kwargs)
-            return call() if recorder.closed else around(first, call)
-
-        self._undo.callback(patch(owner, name, wrapper))
+        recorder = self._recorder
+        undo = patches.observe_graph_method(
+            owner, name, lambda first, call: call() if recorder.closed else around(first, call)
+        )
+        self._undo.callback(undo)
 
     def _begin(self, kind: str, graph: Any, begin: Callable[[], Any]) -> Any:
         recorder = self._recorder
@@ -100,7 +95,8 @@ class DeviceGraphs:
 
     def _start_tape(self) -> None:
         recorder, thread = self._recorder, self._recorder.thread()
-        tape = Tape(recorder, records=recorder.could_record and not _is_called_by_compiler())
+        records = recorder.could_record and not _is_called_by_compiler()
+        tape = Tape(recorder.config, recorder.values, thread.frame, recorder.note, records)
         self._capture.callback(self._put_mode_back)
         self._capture.callback(setattr, thread, "keeps_mode", thread.keeps_mode)
         self._capture.callback(tape.values.arrivals.close)
@@ -194,7 +190,7 @@ class DeviceGraphs:
     @contextlib.contextmanager
     def _mode_off(self) -> Iterator[bool]:
         """Yields whether operators were being watched."""
-        mode, thread = self._recorder.mode, self._recorder.thread()
+        mode, thread = self._recorder.threads.mode, self._recorder.thread()
         if mode is None or not internals.set_mode(mode, False):
             yield False
             return
@@ -209,8 +205,8 @@ class DeviceGraphs:
 
     def _lift_mode(self) -> None:
         """Below the mode of `auto_dispatch_capture`, we would run inside the task groups that it opens."""
-        if self._recorder.mode is not None and self._recorder.tape is not None:
-            internals.lift_mode(self._recorder.mode, graph_runtime.opens_task_groups)
+        if self._recorder.threads.mode is not None and self._recorder.tape is not None:
+            internals.lift_mode(self._recorder.threads.mode, graph_runtime.opens_task_groups)
 
     def _put_mode_back(self) -> None:
         with self._mode_off():  # it returns at the bottom, so the vendor's mode pops itself and not ours

@@ -129,7 +129,7 @@ def _operator() -> Any:
 
 
 def _run(given: list[torch.Tensor], site: str) -> None:
-    from npu_probe.recording.compiled.backend import current_recorder
+    from npu_probe.recording.sources.compiled.execution import current_recorder
 
     if (recorder := current_recorder()) is None or not recorder.live:
         return

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.naming import join
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.targeted.description import Description, Logical
@@ -55,7 +55,7 @@ class Stages:
         parent = frame.outer and frame.outer.nearest_recorded()
         call.parent = parent.id if parent else None
         if phase == "backward" and parent and parent.path == parent.module_path:
-            call.parent = recorder.backward_id(parent)
+            call.parent = recorder.passes.record_id(parent)
         return frame, call
 
     @contextlib.contextmanager
@@ -125,7 +125,12 @@ class _Launch:
     """Reads each logical tensor once."""
 
     def __init__(self, recorder: Recorder, description: Description, call: Call) -> None:
-        self._values, self._meter, self._description, self._call = recorder.values, recorder.meter, description, call
+        self._values, self._meter, self._description, self._call = (
+            recorder.values,
+            recorder.values.meter,
+            description,
+            call,
+        )
         self._role = "gradient" if call.phase == "backward" else "activation"
         self._known: dict[Logical, Known] = {}
         self._boundary: Tensors = []

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from npu_probe.errors import ConfigError
 from npu_probe.patching import patch
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.context import Frame
+from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.naming import Named, join, positional_names
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.modules import ModuleSource
@@ -37,7 +37,8 @@ class Targets:
         self._gradient_hooks: list[Callable[[], None]] = []
         self._traces: list[Callable[[], None]] = []
         self._leaf_hooks: dict[tuple[str, int], RemovableHandle] = {}
-        recorder.before_step_ends += [lambda: _undo_all(self._gradient_hooks), self._leaf_hooks.clear]
+        recorder.before_step_ends(lambda: _undo_all(self._gradient_hooks))
+        recorder.before_step_ends(self._leaf_hooks.clear)
 
     def install(self) -> Callable[[], None]:
         return lambda: _undo_all(self._traces)
@@ -119,7 +120,7 @@ def record_value(
     if frame is not None:
         outer = frame.nearest_recorded()
         call.module, call.call, call.flags = frame.path, frame.call, frame.flags
-        call.parent = recorder.backward_id(frame) if phase == "backward" else outer.id if outer else None
+        call.parent = recorder.passes.record_id(frame) if phase == "backward" else outer.id if outer else None
     is_recomputed = frame.recomputed if frame is not None else False
     if phase == "forward" and (is_recomputed or (internals.current_node() is not None and torch.is_grad_enabled())):
         call.name, call.flags = f"{name}:recomputed", (*call.flags, "recomputed")

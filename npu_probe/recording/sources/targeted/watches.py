@@ -10,7 +10,8 @@ import torch
 from npu_probe.config import WatchRule
 from npu_probe.errors import warn
 from npu_probe.recording.call_sites import Source
-from npu_probe.recording.recorder import Call, Recorder
+from npu_probe.recording.context import Call
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice, matches, names_call
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.targeted.region import Region, Window, region_of
@@ -65,8 +66,6 @@ class Watches:
         self._changes: Counter[str] = Counter()
         self._last: Site | None = None
         self._lock = recorder.lock
-        recorder.before_step_ends.append(self._end_step)
-        recorder.at_constants += [self._watch_constant] * self.wanted
 
     def add(self, tensor: object, name: str, limit: int | None, full: bool) -> None:
         region = region_of(tensor)
@@ -93,7 +92,7 @@ class Watches:
         self._active.pop(watch, None)
         self.wanted = bool(self._active or self._rules)
 
-    def _end_step(self) -> None:
+    def end_step(self) -> None:
         with self._lock:
             for watch in list(self._active):
                 self._look_between(watch, self._here("the end of the step"))
@@ -107,7 +106,8 @@ class Watches:
 
     # Rules of the configuration
 
-    def _watch_constant(self, tensor: torch.Tensor, name: str) -> None:
+    def watch_constant(self, tensor: torch.Tensor, name: str) -> None:
+        """Apply the rules to a parameter or buffer. The module source names each once a step."""
         for rule in self._rules:
             if rule.parameter is not None and matches(rule.parameter, [name]):
                 self._apply(rule, tensor, name)
@@ -189,9 +189,9 @@ class Watches:
         is_comparable = before is not None and interruptions == recorder.interruptions
         if is_comparable and state == watch.state:
             return False
-        known = recorder.meter.describe(tensor, watch.region.geometry, "activation")
+        known = recorder.values.meter.describe(tensor, watch.region.geometry, "activation")
         known.line.producer = site.call.id if is_comparable and change != fmt.BETWEEN_OPERATORS else None
-        watch.known = recorder.meter.measure(known, tensor, Choice(record=True, save=watch.full, any_size=True))
+        watch.known = recorder.values.meter.measure(known, tensor, Choice(record=True, save=watch.full, any_size=True))
         watch.state, watch.known_in = state, (recorder.step, recorder.interruptions)
         if before is None or not is_comparable:
             return False
@@ -209,7 +209,7 @@ class Watches:
         return True
 
     def _state(self, tensor: torch.Tensor, watch: Watch) -> object:
-        if (fingerprint := self._recorder.meter.fingerprint(tensor, watch.region.geometry)) is not None:
+        if (fingerprint := self._recorder.values.meter.fingerprint(tensor, watch.region.geometry)) is not None:
             return fingerprint
         summary = summarize(tensor)
         summary = summary if isinstance(summary, Summary) else fetch([summary])[0]
