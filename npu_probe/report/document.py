@@ -48,7 +48,7 @@ def write_comparison(
             view, notes = _CALLS, _limits(parts, sum(map(len, plan.choice.steps.values())))
         facts = [("Paired", coverage_text(result.coverage))] if result.coverage.total else []
         if not result.culprits and (resolved := resolution_text(result.resolution)):
-            facts.append(("Resolves", resolved))
+            facts.append(("May miss", resolved))
         facts += remarks(result.gaps, [*result.notes, *notes])
         runs = {"Target": plan.target, "Reference": plan.reference} | ({"Noise": plan.noise} if plan.noise else {})
         verdict = Verdict(result.verdict, headline(result), culprit_findings(result.culprits, compared=True), facts)

@@ -23,7 +23,7 @@ def format_result(result: Comparison) -> str:
     if result.coverage.total:
         lines.append(f"  paired    {coverage_text(result.coverage)}")
     if not result.culprits and (resolved := resolution_text(result.resolution)):
-        lines.append(f"  resolves  {resolved}")
+        lines.append(f"  may miss  {resolved}")
     lines += [f"  gap       {gap}" for gap in result.gaps]
     lines += [f"  note      {note}" for note in result.notes]
     return "\n".join(lines)
@@ -43,7 +43,7 @@ def resolution_text(resolution: Resolution) -> str:
 
 
 def _share(error: float) -> str:
-    return "nothing" if math.isinf(error) else f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
+    return "any error" if math.isinf(error) else f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
 
 
 def _place(culprit: Culprit) -> str:

@@ -113,7 +113,7 @@ def test_capture_takes_over_the_file_switches_and_sigterm_ends_a_call(tmp_path):
     (tmp_path / "probe.yaml").write_text("dump_path: ambient\nenabled: false")
     source = """
         import os, pathlib, signal
-        import npu_probe.recording.torch_internals  # half imported when torch arrives
+        import npu_probe.recording.shims.internals  # half imported when torch arrives
         import npu_probe, torch
 
         model, x = torch.nn.Sequential(torch.nn.ReLU()), torch.ones(2)
@@ -170,3 +170,25 @@ def test_importing_the_package_attaches_once(tmp_path):
     """
     run_script(tmp_path, source)
     assert len(find(npu_probe.load(tmp_path / "dump"), "Sequential")) == 1
+
+
+def test_sigterm_finishes_the_dump_of_a_run_that_waits_for_the_writer(tmp_path):
+    source = """
+        import signal, time, torch
+        from npu_probe.storage.format import CallLine
+        from npu_probe.storage.writer import Writer
+
+        def put_slowly(writer, item, put=Writer.put):
+            if isinstance(item, CallLine) and item.kind == "module":
+                signal.raise_signal(signal.SIGTERM)
+                while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+                    time.sleep(0.01)
+            put(writer, item)
+
+        Writer.put = put_slowly
+        torch.nn.ReLU()(torch.ones(2))
+        time.sleep(600)
+    """
+    assert run_script(tmp_path, source, check=False, NPU_PROBE="dump").returncode == -signal.SIGTERM
+    run = npu_probe.load(tmp_path / "dump")
+    assert find(run, "ReLU") and not any("killed" in warning for warning in run.warnings)
