@@ -104,10 +104,12 @@ class Result:
     def as_json(self) -> dict[str, Any]:
         """The fields, for strict JSON. That has no infinity, so such an error is the string "inf"."""
 
-        def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
+        def strict(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: strict(each) for key, each in value.items()}
+            return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
-        return {"verdict": self.verdict, **dataclasses.asdict(self, dict_factory=fields)}
+        return {"verdict": self.verdict, **dataclasses.asdict(self, dict_factory=lambda pairs: strict(dict(pairs)))}
 
 
 @dataclass(kw_only=True)

@@ -79,12 +79,9 @@ class _Absence:
         records = pair.target, pair.reference
         if any(calls.is_stage(r) or calls.is_described(r) or "raised" in r.flags for r in records):
             return
-        if any(map(calls.in_graph, records)):  # which shows the results of an inner module only where it has taps
-            if (
-                calls.is_root(pair.target)
-                and not calls.in_graph(records[lone.side])
-                and value.content not in self._compared
-            ):
+        if any(map(calls.in_graph, records)):  # which shows only its taps, and nothing of a call with a graph break
+            is_whole = calls.is_root(pair.target) and any(map(all, pair.outputs))
+            if is_whole and not calls.in_graph(records[lone.side]) and value.content not in self._compared:
                 self._report(lone, f"Only the {_NAMES[lone.side]} was seen to give `{value.path}`", Doubt.UNSEEN)
             return
         is_used = self._last_reads[lone.side].get(value.content, -1) > self._times[lone.side][records[lone.side]]

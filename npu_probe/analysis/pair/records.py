@@ -203,7 +203,8 @@ def _pair_operators(
     """The pairs and how certain each is, the reference's other operators, and whether both compute alike."""
     aligned = list(align(mine, theirs, [_exact, _shapes, _name]))
     paired = {record for pair in aligned for record in pair[:2]}
-    if aligned and mine[0].recomputed and not theirs[0].recomputed:  # it stops once it has all that backward needs
+    # A module that is recomputed stops once it has all that backward needs. A graph recomputes single operators.
+    if aligned and mine[0].recomputed and not (theirs[0].recomputed or in_graph(mine[0])):
         theirs = theirs[: theirs.index(aligned[-1][1]) + 1]
     unpaired = [op for op in (*mine, *theirs) if op not in paired] if len(paired) < len(mine) + len(theirs) else []
     is_regrouped = any(map(sums_gradients, unpaired))

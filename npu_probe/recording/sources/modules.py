@@ -117,7 +117,7 @@ class ModuleSource:
             thread.frame, frame.module = caller, None
         try:
             with internals.no_torch_function():
-                self._after(frame, named, call, edges, result, given)
+                self._after(frame, named, call, edges, result, _as_they_are(module, call, given))
         except NonFiniteError:
             raise
         except Exception as error:
@@ -200,7 +200,7 @@ class ModuleSource:
             recorder.emit(call, frame.source, frame.step)
 
     def _add_writes(self, call: Call, choice: Choice, given: Given, outputs: Tensors) -> None:
-        """Inputs and buffers that the call changed in place are results too."""
+        """Inputs and buffers that the call changed are results too."""
         changed = {index for index, tensor, version in given if internals.version(tensor) != version}
         if not changed:
             return
@@ -213,3 +213,16 @@ class ModuleSource:
                 if not any(tensor is output for _, output in outputs):
                     after = self._recorder.values.read(tensor, role, choice, producer=call.id, doubt=True)
                     call.outputs.append((path, after, role, True))
+
+
+def _as_they_are(module: nn.Module, call: Call | None, given: Given) -> Given:
+    """Puts in the buffers that the call has assigned anew, with a version that no tensor has."""
+    if call is None or not given or call.inputs[given[-1][0]][2] != "buffer":
+        return given
+    buffers = internals.own_tensors(innermost(module))[1]
+    for place, (index, tensor, _) in enumerate(given):
+        name, _, role, _ = call.inputs[index]
+        now = buffers.get(name) if role == "buffer" else None
+        if now is not None and now is not tensor and now.device == tensor.device:  # and not just offloaded
+            given[place] = index, now, -2
+    return given
