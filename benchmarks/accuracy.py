@@ -16,10 +16,11 @@ import torch
 import npu_probe
 from tests import vendor
 from tests.cases.field import FIELD
+from tests.cases.held_out import HELD_OUT
 from tests.cases.pairs import TUNING
 from tests.support import ROOT, environment
 
-SETS = {"tuning": TUNING, "field": FIELD}
+SETS = {"tuning": TUNING, "field": FIELD, "held out": HELD_OUT}
 PAIRS = {name: pair for pairs in SETS.values() for name, pair in pairs.items()}
 SETUPS = ["mix-statistics", "mix-tensor", "L0-statistics", "L1-statistics"]
 
