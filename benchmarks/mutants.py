@@ -113,6 +113,8 @@ def report(scores, list_misplaced):
     subtle_table([score for score in scores if score.mutant.fault in SUBTLE])
     healthy_table([score for score in scores if score.mutant.fault == "healthy"])
     if list_misplaced:
+        followed = [each for each in scores if each.mutant.setup.task == "follow" and each.mutant.fault in SUBTLE]
+        listing("Subtle faults not placed first by following", [e for e in followed if worse_outcome(e) != "found"])
         listing("Gross faults not placed first", [each for each in gross if worse_outcome(each) in FAULTY[1:3]])
     violations = {title: find(scores) for title, find in VIOLATIONS.items()}
     for title, found in violations.items():
@@ -134,6 +136,8 @@ def run(options, folder):
     scores = []
     for fields in itertools.product(subjects(options), options.precisions, options.levels, options.tasks):
         setup = mutants.Setup(*fields)
+        if (setup.level, setup.task) == ("L1", "follow"):  # which has no edges to follow at
+            continue
         new = list(mutants.sweep(setup, folder, options.seed, options.sites, faults, bool(options.keep), compare))
         print(*setup, f"healthy: {worse_outcome(new[0])}", dict(Counter(map(worse_outcome, new[1:]))), file=sys.stderr)
         scores += new

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_probe import ascend as ascend
     from npu_probe import compat as compat
-    from npu_probe.analysis.comparison import compare
+    from npu_probe.api import assert_close, compare
     from npu_probe.checking.references import register_reference
     from npu_probe.errors import ProbeError, ProbeWarning
     from npu_probe.interop.loading import load
     from npu_probe.monitoring.monitor import monitor
     from npu_probe.recording.probe import Probe, capture, flush, save
-    from npu_probe.report.assertion import assert_close
     from npu_probe.trace.align import align_trace
 
 __version__ = "0.1.0"
@@ -40,9 +39,9 @@ _HOMES = {
     "ProbeError": "errors",
     "ProbeWarning": "errors",
     "align_trace": "trace.align",
-    "assert_close": "report.assertion",
+    "assert_close": "api",
     "capture": "recording.probe",
-    "compare": "analysis.comparison",
+    "compare": "api",
     "flush": "recording.probe",
     "load": "interop.loading",
     "monitor": "monitoring.monitor",

@@ -1,10 +1,8 @@
 """`compare`: the verdict on two runs."""
 
 import contextlib
-import itertools
 import os
 import shlex
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from npu_probe.analysis.align.names import MapSource
@@ -14,16 +12,15 @@ from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
-from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
-from npu_probe.analysis.step_comparison import StepResult, rounded_up
+from npu_probe.analysis.result import Comparison, Coverage, Culprit
 from npu_probe.analysis.tables.files import Tables, open_tables
+from npu_probe.analysis.totals import Totals
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
-_MOST_GAPS = 5
 Progress = Callable[[int, int], object]
 
 
@@ -34,6 +31,8 @@ def compare(
     noise: Dump | None = None,
     map: MapSource | None = None,
     exact: bool = False,
+    rtol: float | None = None,
+    accept: str | Sequence[str] | None = None,
     steps: Wanted = None,
     ranks: Wanted = None,
     reference_steps: Wanted = None,
@@ -46,6 +45,7 @@ def compare(
     """Find where `target` parts from `reference`. Each process holds one step of one rank at a time.
 
     `noise` is a second healthy run, the measure of normal variation. `exact` demands equal bits.
+    `rtol` is the error that a call or weight may add. `accept` has globs of modules whose differences are known.
     `map` is a file or dict from the target's module paths to the reference's.
     `steps` and `ranks` choose on both sides, unless `reference_steps` or `reference_ranks` name others to pair with.
     `csv` and `xlsx` are files to write, with a row for each value.
@@ -55,7 +55,7 @@ def compare(
     if workers is not None and (type(workers) is not int or workers < 1):
         raise ConfigError(f"`workers` cannot be {workers!r}. Give a whole number from 1 up, or leave it out.")
     chosen = {"steps": steps, "ranks": ranks, "reference_steps": reference_steps, "reference_ranks": reference_ranks}
-    plan = make_plan(target, reference, noise=noise, map=map, exact=exact, **chosen)
+    plan = make_plan(target, reference, noise=noise, map=map, exact=exact, rtol=rtol, accept=accept, **chosen)
     with open_tables(csv, xlsx) as tables:
         if is_monitored(plan.target):
             return carry_out_monitored(plan, tables, progress)
@@ -83,6 +83,8 @@ def carry_out_monitored(plan: Plan, tables: Sequence[Tables] = (), progress: Pro
 
 def _concluded(plan: Plan, result: Comparison) -> Comparison:
     result.culprits = _distinct(result.culprits)
+    if result.followed:  # none causes another, and the largest matters most
+        result.culprits.sort(key=lambda culprit: -culprit.error)
     result.gaps = list(dict.fromkeys([*_gaps(plan, result), *result.gaps]))
     if result.gaps and not result.coverage.uncovered:  # a missing step, say, counts as one call that was not checked
         result.coverage.total += bool(result.coverage.total)
@@ -107,19 +109,20 @@ def _quickest_walk(plan: Plan, workers: int | None, progress: Progress | None) -
 def _walk(
     plan: Plan, ranks: Steps | Workers, progress: Progress | None, observers: Sequence[Observer] = ()
 ) -> Comparison:
-    """The verdict rests on the steps up to the first in which any rank has a culprit."""
-    result, sums = Comparison(), _Sums()
+    """The verdict rests on the steps up to the first in which any rank has a culprit, or on all if a run followed."""
+    result, sums = Comparison(), Totals()
     unsettled: dict[tuple[int, int], list[str]] = {}
     steps = sorted(set[int]().union(*plan.choice.steps.values()))
     done, total = 0, sum(map(len, plan.choice.steps.values()))
     for step in steps:
-        if result.culprits and not any(observer.wants_more for observer in observers):
+        is_over = bool(result.culprits) and not result.followed
+        if is_over and not any(observer.wants_more for observer in observers):
             break
         found: list[tuple[Culprit, Arising]] = []
         present = [rank for rank, chosen in plan.choice.steps.items() if step in chosen]
         with collector_paused():
             for rank, outcome in zip(present, ranks.compare(step), strict=False):
-                if not result.culprits:
+                if not is_over:
                     sums.add(result, outcome)
                     found += zip(outcome.culprits, outcome.arisings, strict=True)
                     if outcome.unsettled and len(unsettled) < MOST_STEPS:
@@ -129,11 +132,11 @@ def _walk(
                     progress(done, total)
         if found:
             _name_culprits(result, found)
-        if found and result.culprits and step != steps[-1]:
+        if found and result.culprits and not result.followed and step != steps[-1]:
             result.notes.append(
                 f"Steps after {step} were not {'judged' if observers else 'compared'}: they inherit its errors."
             )
-    sums.finish(result)
+    sums.finish(result, plan)
     with collector_paused():
         result.recapture = recapture_options(plan, unsettled)
     if result.recapture:
@@ -142,51 +145,13 @@ def _walk(
 
 
 def _name_culprits(result: Comparison, found: list[tuple[Culprit, Arising]]) -> None:
+    if result.followed:  # each rank was given its leader's values
+        result.culprits += [culprit for culprit, _ in found]
+        return
     result.culprits, consequences = across_ranks(found)
     if consequences:
         first, others = consequences[0], some(sorted({culprit.rank for culprit in consequences}))
         result.notes.append(f"Later differences on rank {others}, from {first.name} on, are taken for consequences.")
-
-
-class _Sums:
-    """Adds up the steps that the verdict rests on."""
-
-    def __init__(self) -> None:
-        self._resolutions: Counter[float] = Counter()
-        self._weakest: dict[str, tuple[float, str]] = {}
-        self._unchecked = ""
-        self._loss_scale: tuple[str, bool] | None = None
-
-    def add(self, result: Comparison, step: StepResult) -> None:
-        result.coverage.add(step.coverage)
-        result.gaps = (result.gaps + step.gaps)[:_MOST_GAPS]
-        result.notes += [note for note in step.notes if note not in result.notes]
-        result.largest_error = max(result.largest_error, step.largest_error)
-        result.same_bits &= step.same_bits
-        for phase, weakest in step.weakest.items():
-            self._weakest[phase] = max(weakest, self._weakest.get(phase, weakest))
-        self._resolutions.update(step.resolutions)
-        self._unchecked = self._unchecked or step.unchecked
-        self._loss_scale = step.loss_scale or self._loss_scale
-
-    def finish(self, result: Comparison) -> None:
-        if ordered := sorted(self._resolutions.items()):
-            counts = itertools.accumulate(count for _, count in ordered)
-            half = self._resolutions.total() / 2
-            typical = next(size for (size, _), count in zip(ordered, counts, strict=True) if count >= half)
-            by_phase = {phase: rounded_up(size) for phase, (size, _) in self._weakest.items()}
-            phase = max(by_phase, key=by_phase.__getitem__)
-            where = f"{self._weakest[phase][1] or 'the top level'} ({phase})"
-            result.resolution = Resolution(typical, by_phase[phase], where, by_phase)
-        if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):
-            result.gaps.append(f"{count:,} {'call' if count == 1 else 'calls'} could not be checked. {self._unchecked}")
-        if self._loss_scale is not None:
-            sentence, is_divided_out = self._loss_scale
-            if is_divided_out:
-                result.notes.append(f"{sentence}. Gradients were compared without that.")
-            else:
-                remedy = "Record the optimizer's step too, with `npu-probe run --step-on optimizer`."
-                result.gaps.append(f"{sentence}, and no recorded step divides that out again. {remedy}")
 
 
 def _distinct(culprits: list[Culprit]) -> list[Culprit]:

@@ -9,7 +9,9 @@ from npu_probe.analysis.align.names import MapSource, ModuleMap
 from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.choice import Choice, Wanted, some
 from npu_probe.analysis.judge.drift import Drift
-from npu_probe.analysis.step_comparison import ComparedStep, StepResult, compare_step
+from npu_probe.analysis.step_comparison import ComparedStep, StepResult, Tolerance, compare_step
+from npu_probe.analysis.thresholds import LEAST_CEILING
+from npu_probe.config.values import globs
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.interop.loading import load
 from npu_probe.storage.metrics import is_monitored
@@ -35,11 +37,15 @@ class Plan:
     choice: Choice
     noise: Run | None
     map: ModuleMap | None
-    exact: bool
+    tolerance: Tolerance
+
+    @property
+    def exact(self) -> bool:
+        return self.tolerance.exact
 
     @property
     def suits_workers(self) -> bool:
-        return not (self.noise or self.map or self.exact or self.choice.renumbers_steps)
+        return not (self.noise or self.map or any(self.tolerance) or self.choice.renumbers_steps)
 
 
 def make_plan(
@@ -49,6 +55,8 @@ def make_plan(
     noise: Dump | None = None,
     map: MapSource | None = None,
     exact: bool = False,
+    rtol: float | None = None,
+    accept: str | Sequence[str] | None = None,
     steps: Wanted = None,
     ranks: Wanted = None,
     reference_steps: Wanted = None,
@@ -56,6 +64,15 @@ def make_plan(
 ) -> Plan:
     if exact and noise is not None:
         raise ConfigError("`exact` allows no variation, and `noise` allows some. Give only one of them.")
+    if rtol is not None and (exact or type(rtol) not in (int, float) or not 0 < rtol <= LEAST_CEILING):
+        remedy = (
+            "Give only one of them." if exact else f"Give a number above 0 and up to {LEAST_CEILING}, or use `accept`."
+        )
+        raise ConfigError(f"`rtol` cannot be {rtol!r}{' with `exact`' * exact}. {remedy}")
+    try:
+        tolerance = Tolerance(exact, rtol, globs(accept or ()))
+    except ValueError as error:
+        raise ConfigError(f"`accept` cannot be {accept!r}. {error}") from None
     mine, theirs, healthy = load(target), load(reference), None if noise is None else load(noise)
     if len({run.header().summary_version for run in (mine, theirs, healthy or mine)}) > 1:
         raise DumpError("The dumps define their summaries differently. Record them with one release of npu_probe.")
@@ -64,7 +81,7 @@ def make_plan(
     choice = Choice(mine, theirs, steps, ranks, reference_steps, reference_ranks)
     if healthy is not None:
         _check_noise(healthy, mine, choice)
-    return Plan(mine, theirs, choice, healthy, None if map is None else ModuleMap(map), exact)
+    return Plan(mine, theirs, choice, healthy, None if map is None else ModuleMap(map), tolerance)
 
 
 def _noise_rank(noise: Run, rank: int, choice: Choice) -> int:
@@ -113,7 +130,7 @@ class Steps:
         if plan.noise is not None:
             noise = view_of(plan.noise, their_step, _noise_rank(plan.noise, rank, plan.choice))
         mine, theirs = view_of(plan.target, step, rank), view_of(plan.reference, their_step, their_rank)
-        compared = compare_step(mine, theirs, self._drifts[rank], exact=plan.exact, noise=noise, names=plan.map)
+        compared = compare_step(mine, theirs, self._drifts[rank], tolerance=plan.tolerance, noise=noise, names=plan.map)
         self._drifts[rank] = compared.drift
         for observer in observers:
             observer.add(step, rank, compared)

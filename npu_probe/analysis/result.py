@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from npu_probe.analysis.verdict import format_html, format_result
 from npu_probe.storage.records import Record
 
 
@@ -40,6 +41,16 @@ class Resolution:
     worst: float = math.inf  # infinite if a module's own results could not be compared
     where: str = ""  # the module and phase of the worst; for an update, its parameter
     by_phase: dict[str, float] = field(default_factory=dict)  # the worst in "forward", "backward" and "optimizer"
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The largest relative error that a call of a module has added to what it was given, in one phase."""
+
+    module: str
+    phase: str
+    error: float
+    sqnr: float  # the same as a signal-to-noise ratio, in dB
 
 
 @dataclass
@@ -118,10 +129,23 @@ class Comparison(Result):
 
     coverage: Coverage = field(default_factory=Coverage)
     resolution: Resolution = field(default_factory=Resolution)
+    ranking: list[Ranked] = field(default_factory=list, repr=False)  # the largest error first
+    followed: bool = False  # one run took over the other's values at the edges of modules
     same_bits: bool = True  # of all values that were compared
     largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
     # For "target" and "reference": the options of a capture that would settle what statistics leave open.
     recapture: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return format_result(self)
+
+    def _repr_html_(self) -> str:
+        return format_html(self)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The ranking as plain dicts, for `pandas.DataFrame`. `cause` is that of a culprit, and else None."""
+        causes = {(culprit.module, culprit.phase): culprit.cause for culprit in self.culprits}
+        return [vars(each) | {"cause": causes.get((each.module, each.phase))} for each in self.ranking]
 
     def _has_checked(self) -> bool:
         return self.coverage.judged > 0

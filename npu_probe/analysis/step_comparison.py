@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from npu_probe.analysis import thresholds
@@ -15,14 +16,28 @@ from npu_probe.analysis.explain.coverage import count_coverage
 from npu_probe.analysis.explain.culprits import Explainer
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
+from npu_probe.analysis.explain.tokens import describe_followed
 from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.drift import Drift
-from npu_probe.analysis.judge.outcomes import Finding, Judgement, Kind
+from npu_probe.analysis.judge.outcomes import DRAWN, Finding, Judgement, Kind
 from npu_probe.analysis.judge.sides import judge
 from npu_probe.analysis.judge.stray_writes import stray_writes
 from npu_probe.analysis.measure.measured import Measured, measure, measure_noise
 from npu_probe.analysis.result import Coverage, Culprit
 from npu_probe.storage.format import FORMAT_NAME
+
+_DRAWN_NOTE = "What the runs computed outside the model from random numbers differs, and was not judged."
+
+
+class Tolerance(NamedTuple):
+    """What the user demands or allows, beyond the rounding of the runs' dtypes."""
+
+    exact: bool = False  # the first differing bit is the culprit
+    rtol: float | None = None  # the error that a call or weight may add
+    accept: tuple[str, ...] = ()  # globs of modules whose differences are known
+
+
+NO_TOLERANCE = Tolerance()
 
 
 @dataclass
@@ -42,6 +57,11 @@ class StepResult:
     resolutions: dict[float, int] = field(default_factory=dict)  # how many module calls have each, to two digits
     weakest: dict[str, tuple[float, str]] = field(default_factory=dict)  # by phase: the largest, and its module
     loss_scale: tuple[str, bool] | None = None  # a sentence, and whether this step divides the scale out
+    unit: float = 0.0  # one rounding of the coarser run
+    added: dict[tuple[str, str], float] = field(default_factory=dict)  # by module and phase: the error that it added
+    accepted: list[Culprit] = field(default_factory=list)
+    follower: str = ""  # "target" or "reference", if one run followed the other
+    choices: list[str] = field(default_factory=list)  # that the follower would have made otherwise
 
 
 class ComparedStep(NamedTuple):
@@ -58,11 +78,11 @@ def compare_step(
     reference: View,
     past: Drift,
     *,
-    exact: bool = False,
+    tolerance: Tolerance = NO_TOLERANCE,
     noise: View | None = None,
     names: ModuleMap | None = None,
 ) -> ComparedStep:
-    """With `exact`, the first differing bit is the culprit. `noise` is this step of a second healthy run."""
+    """`noise` is this step of a second healthy run."""
     if names is not None:
         reference = names.apply(reference, target)
         # A noise run may also be a healthy run of the target's model, and then it has the right names.
@@ -70,13 +90,19 @@ def compare_step(
             noise = names.apply(noise, target)
     strays = stray_writes(target.records, reference.records)
     normal = measure_noise(*align_runs(noise, reference)) if noise else {}
-    measured = measure(*align_runs(target, reference), normal, exact)
+    measured = measure(*align_runs(target, reference), normal, tolerance.exact, tolerance.rtol)
     judgement, drift = judge(measured, past)
-    findings, doubts = origins(judgement)
-    explainer = Explainer(Facts(measured, judgement, past))
+    facts = Facts(measured, judgement, past)
+    explainer = Explainer(facts)
+    accepted = _accept(judgement, explainer, tolerance.accept)
+    findings, doubts = origins(judgement, measured.following is not None)
     culprits = _one_random({finding: explainer.explain(finding) for finding in findings})
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
     result = _summary(measured, judgement)
+    result.accepted = accepted
+    if measured.following is not None:
+        result.follower, result.choices = ("target", "reference")[measured.following.follower], describe_followed(facts)
+        result.notes += [_DRAWN_NOTE] * any(outcome.why is DRAWN for outcome in judgement.outcomes.values())
     result.culprits = [*strays, *culprits.values()]
     result.arisings = [Arising((0, 0, 0), False, False)] * len(strays)
     result.arisings += arisings(measured.target.records, list(culprits), target.header)
@@ -84,11 +110,24 @@ def compare_step(
     return ComparedStep(measured, judgement, result, drift)
 
 
+def _accept(judgement: Judgement, explainer: Explainer, patterns: tuple[str, ...]) -> list[Culprit]:
+    """Takes out the findings in modules whose differences the user knows of, so that later ones stand alone."""
+    accepted = []
+    for findings in (judgement.findings, judgement.doubts) if patterns else ():
+        for finding in findings.copy():
+            culprit = explainer.explain(finding)
+            if any(fnmatchcase(culprit.module, each) or fnmatchcase(culprit.module, f"{each}.*") for each in patterns):
+                findings.remove(finding)
+                accepted.append(culprit)
+    return accepted
+
+
 def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     views = measured.views
     coverage, unchecked = count_coverage(measured, judgement)
-    result = StepResult(measured.target.header.rank or 0, coverage=coverage)
+    result = StepResult(measured.target.header.rank or 0, coverage=coverage, unit=measured.precision.unit)
     outcomes = (*(o for key, o in judgement.outcomes.items() if all(key)), *judgement.plain.values())
+    result.added = judgement.added
     result.same_bits = all(outcome.kind is Kind.EQUAL for outcome in outcomes)
     result.largest_error = _largest_error(measured, judgement)
     result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]

@@ -12,6 +12,11 @@ WEIGHT_MARGIN = 2.0  # weights and data were rounded once, which is 0.4 units as
 NOISE_MARGIN = 4.0  # over a second healthy run, which is a single sample
 CERTAIN_MARGIN = 4.0  # over an operator's limit, to be a finding that needs no edge to confirm it
 
+# How many units a module's own code may add in a followed run, where its inputs have no error to amplify.
+FOLLOWED_FORWARD = 2.0  # healthy: 0.43 for one rounding
+FOLLOWED_BACKWARD = 3.5
+FOLLOWED_ATTENTION = 2.5  # times those, for what comes out of attention, whose queries and scores were rounded
+
 # No value passes with more error than this, however much the rules would excuse.
 LEAST_CEILING = 0.25  # a tensor whose last eighth is zeros is 0.37 off
 INHERITED_CEILING = 2.0  # times the typical error, if that is more: a sum of two inputs may have both their errors

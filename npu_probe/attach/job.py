@@ -56,10 +56,13 @@ class Job:
         """The first reading holds for the whole job, except `enabled`. So a broken edit cannot stop a new worker."""
         from npu_probe.config import make_config
         from npu_probe.errors import ConfigError
+        from npu_probe.storage.following import make_capture_config
 
         file = self.file
         try:
-            config = make_config(file, self.options, {"step_on": "auto", "dump_path": None if file else self._path})
+            config = make_capture_config(
+                file, self.options, {"step_on": "auto", "dump_path": None if file else self._path}
+            )
         except ConfigError:
             if self.settled is None:
                 raise

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from npu_probe.analysis.verdict import format_result
 from npu_probe.cli.output import say, say_verdict
 from npu_probe.report.document import write_comparison
-from npu_probe.report.verdict import format_result
 
 
 @click.command()

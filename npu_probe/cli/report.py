@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
+from npu_probe.analysis.verdict import format_result
 from npu_probe.cli.compare import comparison_flags, progress_bar
 from npu_probe.cli.output import say, say_verdict
 from npu_probe.report.document import write_comparison, write_single
-from npu_probe.report.verdict import format_result
 
 
 @click.command()

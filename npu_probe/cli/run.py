@@ -37,6 +37,7 @@ _HELP = {
     "max_tensor_bytes": "Larger values keep only their shape.",
     "overwrite": "Replace an earlier dump.",
     "enabled": "Start recording, or start paused.",
+    "follow": "A dump with tensors, whose values the run takes over at each module.",
     "watch": "Glob on parameters and buffers whose changes to record.",
     "monitor": "true: follow gradients and optimizer state instead.",
     "torchair": "Have torchair dump: ge, fx or aclgraph.",

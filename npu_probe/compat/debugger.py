@@ -12,6 +12,7 @@ from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording.identity import Identity
 from npu_probe.recording.naming import Named
 from npu_probe.recording.probe import PathLike, Probe, as_models
+from npu_probe.storage.following import make_capture_config
 
 Models = nn.Module | Sequence[nn.Module] | None
 
@@ -81,7 +82,7 @@ class PrecisionDebugger:
     ) -> None:
         if PrecisionDebugger._session is None:
             options = {"task": task, "dump_path": dump_path, "level": level, "steps": step}
-            config = make_config(config_path, options, defaults={"level": "L1", "dump_path": "dump_path"})
+            config = make_capture_config(config_path, options, defaults={"level": "L1", "dump_path": "dump_path"})
             PrecisionDebugger._session = _Session(config, config_path)
 
     @classmethod

@@ -39,17 +39,19 @@ def is_msprobe_config(settings: Mapping[Any, Any]) -> bool:
     return any(key in settings for key in (*_RENAMED, *_TASK_SECTIONS, *_ALWAYS_MET, "load"))
 
 
+def _load_options(section: object, where: str) -> dict[Any, Any]:
+    """msprobe loads the inputs of the listed `modules`. Following takes every module's, and always records."""
+    if not isinstance(section, dict) or not section.get("path"):
+        raise ConfigError(f"The key 'load'{where} needs a `path`: a dump of npu_probe's, with tensors, to follow.")
+    return {"follow": section["path"], "steps": section.get("step") or None, "ranks": section.get("rank") or None}
+
+
 def translate(settings: Mapping[Any, Any], task: str | None, where: str) -> dict[Any, Any]:
     """`task` is the one given as an argument, which picks the section. Keys of ours pass through."""
-    if settings.get("load"):
-        raise ConfigError(
-            f"msprobe's key 'load'{where} replaces a module's inputs, and npu_probe never changes the run. "
-            "Remove it; `value.tensor()` gives a saved input to feed in yourself."
-        )
     task = str(task or settings.get("task") or "statistics").lower()
     if task in _OTHER_TASKS:
         raise ConfigError(f"npu_probe has no task {task!r}{where}. {_OTHER_TASKS[task]}")
-    options: dict[Any, Any] = {"level": "L1"}
+    options: dict[Any, Any] = _load_options(settings["load"], where) if settings.get("load") else {"level": "L1"}
     for key, value in settings.items():
         if key not in (*_TASK_SECTIONS, *_ALWAYS_MET, "load"):
             if _RENAMED.get(key) in settings:

@@ -142,6 +142,7 @@ class Config:
     max_tensor_bytes: int = _option(parse.size, 2**30)
     overwrite: bool = _option(parse.switch, False)
     enabled: bool = _option(parse.switch, True)
+    follow: Path | None = _option(parse.folder, None)
     watch: tuple[WatchRule, ...] = _option(_watch_rules, ())
     torchair: TorchairDump | None = _option(make_torchair_dump, None)
     monitor: MonitorOptions | None = _option(_monitor, None)

@@ -13,9 +13,12 @@ from torch import nn
 
 from npu_probe.ascend.kernel_dump import require_runtime
 from npu_probe.ascend.npugraph import patch_when_used
-from npu_probe.config import Config, make_config
+from npu_probe.config import Config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording.active import Capture, activate
+from npu_probe.recording.following.follower import Follower, leading_rank
+from npu_probe.recording.following.modules import FollowedModules
+from npu_probe.recording.following.weights import FollowedWeights
 from npu_probe.recording.identity import Identity, identify, open_writer
 from npu_probe.recording.leftovers import LeftoverModes
 from npu_probe.recording.recorder import Recorder
@@ -34,6 +37,7 @@ from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.sources.updates import Updates
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.switch import Switch
+from npu_probe.storage.following import make_capture_config, open_leader
 
 PathLike = str | os.PathLike[str]
 
@@ -69,14 +73,17 @@ class Probe:
         self._modules: ModuleSource | None = None
         self._watches: Watches | None = None
         self._stages: Stages | None = None
+        self._follower: Follower | None = None
         self._leftovers: LeftoverModes | None = None
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
+            leader = None if config.follow is None else leading_rank(open_leader(config.follow), identity.rank)
             recorder = self._recorder = Recorder(
                 config, open_writer(config, identity), models, self.watches_all_threads
             )
             stepper = Stepper(recorder)
+            self._follower = None if leader is None else Follower(recorder, *leader)
             self._capture = Capture(recorder, stepper)
             if file is not None:
                 stepper.at_root_calls(Switch(file, config, recorder.set_enabled).look)
@@ -99,6 +106,10 @@ class Probe:
         self._targets = Targets(recorder, modules)
         for source in (stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
+        if (follower := self._follower) is not None:
+            weights = FollowedWeights(recorder, follower)
+            self._undo.callback(weights.install())
+            modules.wrap_record(lambda record: FollowedModules(recorder, follower, weights, record).record)
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
@@ -193,6 +204,8 @@ class Probe:
                 recorder.end_step()
             if self._watches is not None:
                 self._watches.report_unmatched()
+            if self._follower is not None:
+                self._follower.close()
         finally:
             if recorder is not None:
                 recorder.refuse_records()
@@ -209,7 +222,7 @@ class Probe:
         recorder, self._recorder, self._capture, self._targets = self._recorder, None, None, None
         if self in Probe.open_probes:
             Probe.open_probes.remove(self)
-        self._modules = self._watches = self._stages = None
+        self._modules = self._watches = self._stages = self._follower = None
         atexit.unregister(self.close)
         self._undo.close()
         if recorder is not None:
@@ -291,7 +304,7 @@ def capture(
     """
     if isinstance(model, str | os.PathLike) and dump_path is None:
         model, dump_path = None, model
-    return Probe(make_config(config, {**options, "dump_path": dump_path}), as_models(model), config)
+    return Probe(make_capture_config(config, {**options, "dump_path": dump_path}), as_models(model), config)
 
 
 def flush() -> None:

@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from npu_probe.analysis.result import Culprit
-from npu_probe.report.verdict import format_error
+from npu_probe.analysis.verdict import format_error
 from npu_probe.storage.format import Alert
 
 _SHOWN_FINDINGS = 2

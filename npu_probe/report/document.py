@@ -16,13 +16,13 @@ from npu_probe.analysis.plan import Dump, make_plan
 from npu_probe.analysis.result import Comparison
 from npu_probe.analysis.single.nan import find_nonfinite
 from npu_probe.analysis.tables.files import File, output_file
+from npu_probe.analysis.verdict import coverage_text, headline, resolution_text
 from npu_probe.collector import collector_paused
 from npu_probe.interop.loading import load
 from npu_probe.report import monitored
 from npu_probe.report import parts as limits
 from npu_probe.report.banner import Verdict, banner, culprit_findings, remarks
 from npu_probe.report.parts import Parts
-from npu_probe.report.verdict import coverage_text, headline, resolution_text
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 

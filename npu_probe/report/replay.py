@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from npu_probe.analysis.single.replay import ReplayResult, WrongOperator
-from npu_probe.report.verdict import format_error
+from npu_probe.analysis.verdict import format_error
 
 _MOST_OTHERS = 4
 

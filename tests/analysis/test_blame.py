@@ -9,7 +9,7 @@ from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.explain.coverage import call_outcome
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.outcomes import Kind
-from npu_probe.analysis.step_comparison import compare_step
+from npu_probe.analysis.step_comparison import Tolerance, compare_step
 from tests.cases.workloads import Fn
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(1))
@@ -155,9 +155,9 @@ def nudged(y, k):
 def test_exact_blames_the_first_bit_and_nothing_else(dump):
     target, reference = (dump(nudged, k, backward=True, level="L0") for k in (1e-6, 0.0))
     assert step(target, reference).culprits == []
-    (culprit,) = step(target, reference, exact=True).culprits
+    (culprit,) = step(target, reference, tolerance=Tolerance(exact=True)).culprits
     assert (culprit.cause, culprit.phase) == ("bits", "forward")
-    assert step(reference, reference, exact=True).culprits == []
+    assert step(reference, reference, tolerance=Tolerance(exact=True)).culprits == []
 
 
 def test_noise_run_raises_what_is_allowed(dump):

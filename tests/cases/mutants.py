@@ -220,6 +220,11 @@ PRETRAINED = {
     "smollm": Subject(
         lambda: _unpadded("HuggingFaceTB/SmolLM2-135M-Instruct"), (*_in("model.layers.17", *_DECODER), "model.norm")
     ),
+    "whisper": Subject(
+        zoo.whisper,
+        (*_in("model.decoder.layers.2", "encoder_attn", "self_attn.k_proj", "fc1", ""), "model.encoder.conv2"),
+        backward=False,
+    ),
     "resnet50": Subject(
         jobs.resnet50,
         (*_in(_STAGE, "layer.1.convolution", "layer.0.normalization", "layer.2", ""), "classifier.1"),
@@ -229,7 +234,7 @@ PRETRAINED = {
 SUBJECTS = SMALL | PRETRAINED
 PRECISIONS = ("float32", "float16", "bfloat16", "autocast")
 LEVELS = ("L0", "L1", "mix")
-TASKS = ("statistics", "tensor")
+TASKS = ("statistics", "tensor", "follow")  # with the last, the reference follows a target with tensors
 
 
 class Setup(NamedTuple):
@@ -274,7 +279,7 @@ def _one_step(model, subject, optimizer):
     return body
 
 
-def record(setup, folder, is_target):
+def record(setup, folder, is_target, follow=None):
     model, subject = _prepared(setup, is_target), SUBJECTS.get(setup.subject)
     # Adam needs master weights in float16, where the square of a small gradient is 0.
     needs_sgd = setup.precision == "float16"
@@ -282,7 +287,8 @@ def record(setup, folder, is_target):
         model.job.body = _one_step(model, subject, torch.optim.SGD if needs_sgd else subject.optimizer)
     elif needs_sgd:
         model.job.optimizer = functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9)
-    with npu_probe.capture(model, folder, level=setup.level, task=setup.task, overwrite=True) as probe:
+    task, options = "tensor" if setup.task == "follow" else setup.task, {"follow": follow} if follow else {}
+    with npu_probe.capture(model, folder, level=setup.level, task=task, overwrite=True, **options) as probe:
         jobs.run(model, probe.step)
     return folder
 
@@ -348,12 +354,14 @@ def dumps(mutant, folder):
     folder = folder / "-".join(mutant.setup)
     reference, target = folder / "reference", folder / f"{mutant.fault}-{mutant.site}".rstrip("-")
     stamp = folder / f"{target.name}.json"
-    if not reference.exists():
-        record(mutant.setup, folder / "unfinished", is_target=False).rename(reference)
     if not stamp.exists():
         with fault_at(mutant.site, FAULTS.get(mutant.fault, Fault(None, "never"))) as sizes:
             record(mutant.setup, target, is_target=True)
         stamp.write_text(json.dumps(max(sizes, default=0.0)))
+    leader = target if mutant.setup.task == "follow" else None
+    reference = reference.with_name(f"{target.name}-follower") if leader else reference
+    if not reference.exists():
+        record(mutant.setup, folder / "unfinished", is_target=False, follow=leader).rename(reference)
     return target, reference, json.loads(stamp.read_text())
 
 
@@ -375,7 +383,8 @@ def sweep(setup, folder, seed, sites=1, faults=FAULTS, keep=True, compare=npu_pr
     for mutant in mutants(setup, seed, sites, faults):
         scored = score(mutant, folder, compare)
         if not keep:
-            shutil.rmtree(scored.dumps[0])
+            for dump in scored.dumps[: 1 + (setup.task == "follow")]:
+                shutil.rmtree(dump)
         if scored.size or mutant.fault == "healthy":
             yield scored
     if not keep:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from npu_probe.analysis.align.following import without_marks
 from npu_probe.analysis.align.levels import at_shared_level, with_updates
 from npu_probe.analysis.align.order import in_causal_order
 from npu_probe.analysis.align.other_tools import across_tools
@@ -16,6 +17,7 @@ def _on_each(change: Callable[[View], View]) -> Pass:
 
 
 _PASSES: tuple[Pass, ...] = (
+    _on_each(without_marks),
     _on_each(without_watches),
     _on_each(without_boundaries),
     across_tools,

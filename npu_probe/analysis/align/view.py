@@ -5,10 +5,18 @@ import glob
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from npu_probe.storage.format import Header
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
+
+
+class Marks(NamedTuple):
+    """What a following run has noted in a step."""
+
+    leader: str  # the id of the run that it followed
+    drew: frozenset[str | int | None]  # calls that drew random numbers of their own; root calls that came after draws
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class View:
     notes: tuple[str, ...] = ()  # what the passes inferred, or left out
     originals: list[Record] = field(default_factory=list)  # the reader's, which values link to weakly
     set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
+    marks: Marks | None = None
 
     def name_of(self, value: Value) -> str | None:
         """The target's name for a parameter or buffer."""

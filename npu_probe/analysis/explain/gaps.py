@@ -16,6 +16,7 @@ _REMEDIES = {
     Doubt.UNSEEN: "Record the next step too, which reads it.",
     Doubt.UNINITIALISED: "Allocate it with `zeros` instead of `empty`.",
     Doubt.UNREAD: "Record the next step too, which reads it.",
+    Doubt.RANDOM: "Record the followed run with `--level mix` and eager attention, or turn that dropout off.",
     Doubt.UNDERFLOW: "Scale the loss, as GradScaler does, or compare in a wider dtype.",
     Doubt.ALL_FLIPPED: "Compare in a wider dtype, or with more tokens.",
 }

@@ -10,8 +10,11 @@ from npu_probe.analysis.judge.outcomes import Doubt, Evidence, Finding, Judgemen
 _INDEPENDENT = (Evidence.SETTING, Evidence.NARROWED, Evidence.ABSENT)  # no earlier error can cause these
 
 
-def origins(judgement: Judgement) -> tuple[list[Finding], list[Finding]]:
-    """The findings and the doubts that do not follow from an earlier one, in the order of the run."""
+def origins(judgement: Judgement, is_followed: bool = False) -> tuple[list[Finding], list[Finding]]:
+    """The findings and the doubts that do not follow from an earlier one, in the order of the run.
+
+    In a followed run a difference ends at the next edge, so that any finding with inputs that agree is an origin.
+    """
     findings: list[Finding] = []
     doubts: list[Finding] = []
     is_cut = False
@@ -21,7 +24,8 @@ def origins(judgement: Judgement) -> tuple[list[Finding], list[Finding]]:
             continue
         earlier = findings or [each for each in doubts if each.doubt is Doubt.WIDE]
         is_sibling = bool(findings) and findings[0].record is finding.record and is_update(finding.record)
-        if not earlier or is_sibling or _is_independent(finding, is_cut):
+        is_own = is_followed and finding.input_error <= thresholds.SWAMPING_ERROR and not is_cut
+        if not earlier or is_sibling or is_own or _is_independent(finding, is_cut):
             findings.append(finding)
             is_cut |= finding.evidence is Evidence.ABSENT and finding.parameter is None
     return _fold_updates(findings), doubts

@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from npu_probe.analysis import calls
 from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.explain.facts import Facts
@@ -17,8 +20,7 @@ def describe_flip(facts: Facts, finding: Finding) -> str | None:
     """A sentence, if the finding is a flip or a model's input that holds one."""
     (value, other), record = finding.values, finding.record
     if finding.evidence is Evidence.FLIP:
-        ports = facts.pairs[record].inputs if record in facts.pairs and record.kind == "op" else []
-        scores = next(((a.content, b.content) for a, b in ports if a and b and not is_discrete(a.dtype)), None)
+        scores = _scores_of(facts, finding) if record in facts.pairs and not finding.at_input else None
         start = "Rounding flipped a discrete choice, and the results went apart from there."
         return start + _choices(value, other, scores)
     if (
@@ -31,6 +33,51 @@ def describe_flip(facts: Facts, finding: Finding) -> str | None:
         )
         return start + _choices(value, other, scores)
     return None
+
+
+def describe_followed(facts: Facts) -> list[str]:
+    """A sentence for each choice that a follower would have made otherwise, had it been left to itself."""
+    found = []
+    for finding in dict.fromkeys(facts.judgement.followed_flips):
+        (value, other), record = finding.values, finding.record
+        scores = _last_scores(facts, finding) if finding.at_input and not record.parent else _scores_of(facts, finding)
+        found.append(
+            f"`{value.path}` of {record.module or 'the model'} in step {record.step}.{_choices(value, other, scores)}"
+        )
+    roots = [pair for record, pair in facts.pairs.items() if calls.is_root(record) and record.phase == "forward"]
+    for pair in roots if not any(record.phase == "backward" for record in facts.pairs) else ():
+        ports = (
+            (a, b)
+            for a, b in pair.outputs
+            if a and b and "logits" in a.path and len(a.shape) == 3 and a.shape == b.shape
+        )
+        if (scores := next(((a.content, b.content) for a, b in ports), None)) and (words := _next_tokens(scores)):
+            found.append(f"the token after call {pair.target.root} of step {pair.target.step}.{words}")
+    return found
+
+
+def _scores_of(facts: Facts, finding: Finding) -> _Scores | None:
+    """Those that the integers may have been chosen by: an operator's input, or another result of the same module."""
+    pair, value = facts.pairs[finding.record], finding.values[0]
+    ports = pair.inputs if finding.record.kind == "op" else pair.outputs
+    reals = ((a, b) for a, b in ports if a and b and not is_discrete(a.dtype) and a.shape)
+    return next(((a.content, b.content) for a, b in reals if a.shape[-1] > (value.max or 0)), None)
+
+
+def _next_tokens(scores: _Scores) -> str:
+    """Words for the first sequence whose best next token differs."""
+    a, b = (known_elements(content) for content in scores)
+    if a is None or b is None or not a.size:
+        return ""
+    a, b = (each.reshape(scores[0].line.shape)[:, -1] for each in (a, b))
+    row = int((a.argmax(1) != b.argmax(1)).argmax())
+    first, second = int(a[row].argmax()), int(b[row].argmax())
+    return "" if first == second else _margins(first, second, a[row], b[row])
+
+
+def _margins(first: int, second: int, mine: NDArray[np.float64], theirs: NDArray[np.float64]) -> str:
+    margins = f"{mine[first] - mine[second]:.2g} and {theirs[second] - theirs[first]:.2g}"
+    return f" The target chose {first} and the reference {second}, by a margin of {margins} in their scores."
 
 
 def is_own_token(facts: Facts, finding: Finding) -> bool:
@@ -80,6 +127,5 @@ def _choices(value: Value, other: Value, scores: _Scores | None) -> str:
         return f"{text}. The runs' scores differ by {spread:.2g} on average, so the margin was about that or less."
     rows, sequences = a.size // width, mine.size // (value.shape[-1] if len(value.shape) > 1 else 1)
     # Either each choice has a row of scores, or each sequence has several, of which the last counts.
-    row = at if rows == mine.size else (at // (mine.size // sequences) + 1) * (rows // sequences) - 1
-    a, b = a.reshape(-1, width)[row], b.reshape(-1, width)[row]
-    return f"{text}, by a margin of {a[first] - a[second]:.2g} and {b[second] - b[first]:.2g} in their scores."
+    row = at if rows == mine.size else max(0, (at // (mine.size // sequences) + 1) * (rows // sequences) - 1)
+    return _margins(first, second, a.reshape(-1, width)[row], b.reshape(-1, width)[row])

@@ -20,6 +20,7 @@ class Drift:
     state: float = 0.0  # the worst in any gradient
     scores: tuple[Content, Content] | None = None  # a model's last result, from which tokens may have been chosen
     flip: Culprit | None = None  # a choice outside the model that the last step made differently
+    has_own_tokens: bool = False  # a follower has sampled, or broken a tie, and its own text is another since
 
     def copy(self) -> "Drift":
         tables = {name: table.copy() for name, table in vars(self).items() if isinstance(table, dict | set)}

@@ -11,10 +11,10 @@ from npu_probe.analysis import calls, thresholds
 from npu_probe.analysis.distance import OTHER_SHAPE, Distance, Special, factor_between, is_reshaped
 from npu_probe.analysis.judge import flips, rounding
 from npu_probe.analysis.judge.module_call import ModuleCall
-from npu_probe.analysis.judge.outcomes import AFTER_FLIP, Doubt, Evidence, Finding, Kind, Outcome, only_noise
+from npu_probe.analysis.judge.outcomes import AFTER_FLIP, DRAWN, Doubt, Evidence, Finding, Kind, Outcome, only_noise
 from npu_probe.analysis.judge.rounding import Expected
 from npu_probe.analysis.judge.settings import decisive_settings
-from npu_probe.analysis.judge.state import CLEAN, Flow, State, confirms
+from npu_probe.analysis.judge.state import CLEAN, UNRELATED, Flow, State, confirms
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
@@ -27,6 +27,23 @@ _UNEXPLAINED = 0.1  # the share of a change that a constant factor may leave ove
 
 def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, other: Value) -> Flow:
     """Judges a value that `maker`'s own code made. It is an input of `call`, or a result if that is the maker."""
+    following = state.measured.following
+    if following is None or not (call.is_followed and following.takes(call.paired, value, other, maker is call)):
+        return _judge(state, maker, call, value, other, is_taken=False)
+    flow = _judge(state, maker, call, value, other, is_taken=True)
+    if flow.flip is not None and flow.error and is_discrete(value.dtype):
+        state.judgement.followed_flips.append(flow.flip)
+        if maker.pair is not None:  # its own code goes on with its own choice
+            maker.error, maker.flip, maker.rerouted = max(maker.error, flow.error), flow.flip, True
+    for reader in (call if maker is not call else call.outer, maker):
+        if reader is not None:
+            reader.given = [*reader.given[-3:], (value if following.follower else other).content]
+    state.flows[value.content] = CLEAN
+    return CLEAN
+
+
+def _judge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, other: Value, is_taken: bool) -> Flow:
+    """If a follower has `taken` the leader's value, no later value can show what a difference here would have done."""
     at_input, key = maker is not call, (value.content, other.content)
     traced = state.flows.get(value.content, CLEAN)
     if key in state.at_edges and (traced.suspect is None or at_input):
@@ -45,21 +62,27 @@ def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, 
             call.suspect = state.finding(pair.target, value, other, distance, Outcome(Kind.OVER), maker.error)
             call.suspect.at_input = True
         return state.accept_leftovers(value, other, distance)
+    if value.content in state.drawn:
+        return state.accept(
+            value, other, Outcome(Kind.WITHIN, DRAWN, 0.0 if is_taken else distance.symmetric, math.inf)
+        )
     if call.only_noise and not at_input and not distance.special:
         return state.accept(value, other, only_noise(distance.symmetric))
     is_real = not is_discrete(value.content.line.dtype) or pair.target.module in state.measured.precision.quantised
     if is_real or distance.special or not distance.absolute:
-        outcome = state.weigh(pair.target, value, other, distance, expected_at_edge(state, maker, value))
+        outcome = state.weigh(pair.target, value, other, distance, expected_at_edge(state, maker, value, other))
     else:
         outcome = Outcome(Kind.OVER, "", distance.symmetric)
     if maker.pair is None and not maker.is_backward and thresholds.LEAST_CEILING < outcome.error <= outcome.allowed < 1:
         outcome = outcome._replace(kind=Kind.UNCHECKED)  # earlier steps may have left that much, or the data differs
+    if outcome.allowed < math.inf and is_real and not distance.special:
+        _note_added(state, maker, outcome.error)
     finding = _objection(state, maker, call, value, other, distance, outcome)
     if state.measured.exact and finding is not None:
         return state.demand_bits(traced.suspect or finding, outcome, value, other)
 
     def matters() -> bool:
-        return not at_input or has_effect(state, maker.pair or pair, distance)
+        return is_taken or not at_input or has_effect(state, maker.pair or pair, distance)
 
     suspect = traced.suspect
     if suspect and confirms(distance, suspect) and (suspect.evidence is Evidence.COLLECTIVE or matters()):
@@ -70,10 +93,10 @@ def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, 
         return state.accept(value, other, outcome, maker.flip or traced.flip)
     is_choice = not (is_real or finding.distance.special) and matters()
     flow = _accept_choice(state, maker, finding, traced) if is_choice else None
-    return flow or _accept_padded(state, maker, finding) or _settle(state, maker, call, finding)
+    return flow or _accept_padded(state, maker, finding) or _settle(state, maker, call, finding, is_taken)
 
 
-def expected_at_edge(state: State, maker: ModuleCall, value: Value) -> Expected:
+def expected_at_edge(state: State, maker: ModuleCall, value: Value, other: Value) -> Expected:
     """What rounding would leave in a value that the maker's own code made."""
     error, hops, precision = maker.error, maker.hops, state.measured.precision
     if not maker.complete:
@@ -83,7 +106,19 @@ def expected_at_edge(state: State, maker: ModuleCall, value: Value) -> Expected:
         module = maker.pair.target.module
         error = max(error, state.drift.modules.get(module, 0.0))
         maker.unit = precision.unit_in(module, error, maker.pair.same_operators)
-    return maker.expected(precision, value.content, error, hops)
+    expected, following = maker.expected(precision, value.content, error, hops), state.measured.following
+    if following is not None and maker.is_followed:
+        return maker.sharpened(expected, (other if following.follower else value).content, error)
+    return expected
+
+
+def _note_added(state: State, maker: ModuleCall, error: float) -> None:
+    """For the ranking. Errors that are independent add up in their squares."""
+    if maker.pair is not None and error > maker.activation_error:
+        key, added = (maker.pair.target.module, maker.pair.target.line.phase), state.judgement.added
+        added[key] = max(
+            added.get(key, 0.0), math.sqrt(min(error, UNRELATED) ** 2 - min(maker.activation_error, UNRELATED) ** 2)
+        )
 
 
 def has_effect(state: State, pair: Pair, distance: Distance) -> bool:
@@ -163,10 +198,12 @@ def _is_set_otherwise(state: State, maker: ModuleCall, value: Value) -> bool:
     return bool(decisive_settings(pair.target, pair.reference, state.least_setting))
 
 
-def _settle(state: State, maker: ModuleCall, call: ModuleCall, finding: Finding) -> Flow:
+def _settle(state: State, maker: ModuleCall, call: ModuleCall, finding: Finding, is_taken: bool) -> Flow:
     """Reports a difference, or holds it as a suspect where a later edge may show that it is harmless."""
     (value, other), distance = finding.values, finding.distance
-    if _outgrows_padding(maker, distance):
+    if (maker.forward or maker).has_drawn and not rounding.is_gross(distance) and finding.evidence is Evidence.ERROR:
+        finding.doubt = Doubt.RANDOM
+    if is_taken or _outgrows_padding(maker, distance):
         suspect, must_report = finding, True
     elif finding.at_input:
         suspect, must_report = _suspect_at_input(state, maker, call, finding)
@@ -227,7 +264,7 @@ def _accept_padded(state: State, maker: ModuleCall, finding: Finding) -> Flow | 
         return None
     distance = padding.real_rows(root, value.content, other.content)
     if distance is not None:
-        outcome = state.weigh(finding.record, value, other, distance, expected_at_edge(state, maker, value))
+        outcome = state.weigh(finding.record, value, other, distance, expected_at_edge(state, maker, value, other))
         if outcome.kind is Kind.WITHIN:
             state.padded.add(root)
             return state.accept(value, other, outcome._replace(why="padded rows are left out"), maker.flip)
@@ -242,6 +279,9 @@ def _accept_choice(state: State, maker: ModuleCall, finding: Finding, traced: Fl
     """Accepts integers that are a flip, or follow from one. Other tokens given to a model are reported."""
     value, other = finding.values
     if maker.pair is None and not maker.is_backward:
+        if _is_forced_token(state, finding):
+            finding.evidence, state.drift.has_own_tokens = Evidence.FLIP, True
+            return state.accept(value, other, Outcome(Kind.WITHIN, "the leader's token", 1.0, math.inf), finding)
         flip = traced.flip if traced.error else None
         return state.blame(flip or finding, value, other, finding.distance)
     if maker.rerouted and maker.flip is not None:
@@ -249,6 +289,21 @@ def _accept_choice(state: State, maker: ModuleCall, finding: Finding, traced: Fl
     if finding.evidence is not Evidence.ERROR or not maker.values or maker.inherited:
         return None
     return state.accept_flip(finding, maker.choice_error())
+
+
+def _is_forced_token(state: State, finding: Finding) -> bool:
+    """Whether a follower that generates would have gone on with another token, by a tie or by sampling."""
+    following, scores, drift = state.measured.following, state.drift.scores, state.drift
+    if following is None or scores is None or drift.state or drift.gradients:  # that is training, and its data
+        return False
+    value, other = finding.values
+    has_sampled = (
+        finding.record if following.follower == 0 else state.measured.pairing.pairs[finding.record].reference
+    ).root in following.marks.drew
+    leaders = scores[1 - following.follower]
+    return has_sampled or flips.last_tokens_tie(
+        value.content, other.content, leaders, state.measured.precision.unit, drift.has_own_tokens
+    )
 
 
 def _note_rerouting(state: State, maker: ModuleCall, finding: Finding) -> None:

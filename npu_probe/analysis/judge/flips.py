@@ -51,3 +51,18 @@ def offset_of(scores: Content) -> float:
     if not summary.norm or is_discrete(scores.line.dtype) or summary.left_out or scores.size < 2:
         return 1.0
     return 1 / math.sqrt(max(1e-8, 1 - (summary.mean or 0) ** 2 * scores.size / summary.norm**2))
+
+
+def last_tokens_tie(mine: Content, theirs: Content, scores: Content, unit: float, may_differ_before: bool) -> bool:
+    """Whether each sequence's last tokens in two runs had the same score, but for rounding, in the call before."""
+    ours, others, known = known_elements(mine), known_elements(theirs), known_elements(scores)
+    if ours is None or others is None or known is None or len(mine.line.shape) != 2 or len(scores.line.shape) < 2:
+        return False
+    (batch, _), width = mine.line.shape, scores.line.shape[-1]
+    a, b = (each.reshape(batch, -1).astype(np.int64) for each in (ours, others))
+    if scores.line.shape[0] != batch or not 0 <= min(a.min(), b.min()) <= max(a.max(), b.max()) < width:
+        return False
+    last = known.reshape(batch, -1, width)[:, -1]
+    first, second = (np.take_along_axis(last, each[:, -1:], 1) for each in (a, b))
+    is_tie = (np.abs(first - second) <= 2 * unit * np.abs(first)).all()
+    return bool(is_tie and (may_differ_before or (a[:, :-1] == b[:, :-1]).all()))

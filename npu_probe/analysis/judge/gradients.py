@@ -70,7 +70,7 @@ class Gradients:
         expected = self._expected(call, name, value, other, 0.0 if call.complete else traced.error)
         if distance.identical:
             self._note(name, value, distance, 0.0, False)
-            return rounding.allowance(expected)[0] if value.content.summary.norm else 0.0
+            return rounding.allowance(state.tolerated(expected))[0] if value.content.summary.norm else 0.0
         outcome = state.weigh(record, value, other, distance, expected)
         known = self._known.get(name)
         if (known is not None and known.is_noise if is_sum else call.only_noise) and not distance.special:
@@ -91,6 +91,7 @@ class Gradients:
             state.hold(value, other, held or finding, CLEAN)
             return 0.0
         else:
+            finding.doubt = Doubt.RANDOM if call.forward and call.forward.has_drawn else finding.doubt
             finding.doubt = held.doubt if held is not None and not rounding.is_gross(distance) else finding.doubt
             flow = state.blame(finding, value, other, distance)
         self._note(name, value, distance, flow.error, flow.is_noise)
@@ -125,7 +126,9 @@ class Gradients:
         floor = precision.underflow(value.content.size) * ("float16" in (value.dtype, other.dtype))
         typical = self.error_of(name) + total + 2 * precision.unit
         expected = Expected("the gradient's own error", typical, thresholds.INHERITED_CEILING, floor)
-        return rounding.weigh(distance, value.content, expected, self._measured.noise.get(other.content))
+        return rounding.weigh(
+            distance, value.content, self._state.tolerated(expected), self._measured.noise.get(other.content)
+        )
 
     def _weigh_traced(self, value: Value, other: Value, distance: Distance, flow: Flow) -> Outcome:
         """For a gradient that no module's edge has shown, by the operators that made it."""
@@ -137,7 +140,9 @@ class Gradients:
         typical = flow.error + rounding.roundings(precision.unit, flow.hops)
         floor = precision.underflow(value.content.size, is_gradient=True)
         expected = Expected("the operators that made it", typical, thresholds.BACKWARD_MARGIN, floor)
-        return rounding.weigh(distance, value.content, expected, self._measured.noise.get(other.content))
+        return rounding.weigh(
+            distance, value.content, self._state.tolerated(expected), self._measured.noise.get(other.content)
+        )
 
     def may_cancel(self, name: str) -> bool:
         """Whether a part of a vector's gradient may be zero in theory, as that of attention's keys is."""
@@ -175,6 +180,8 @@ class Gradients:
             error += rounding.share_that_jumps(forward.step_error, size or 1) / 2 if forward.step_error else 0.0
             arriving *= max(1.0, forward.crest() / thresholds.CREST)
             margin *= forward.attention_gain()
+            if call.is_followed and not (error or is_vector(value) or call.has_children or forward.attends):
+                margin = thresholds.FOLLOWED_BACKWARD / 2  # of twice the norm, below
         typical = error + rounding.roundings(call.unit, call.hops)
         absolute = typical * (max(arriving, norm) if is_vector(value) else 2 * norm)
         if value.written:

@@ -29,10 +29,14 @@ class ModuleCall:
     is_backward: bool
     forward: "ModuleCall | None" = None
     error: float = 0.0  # the largest measured on what its own code could read: its inputs, and its children's results
+    activation_error: float = 0.0  # the same, without its weights
     traced: float = 0.0  # the same, with the results of its operators
     hops: float = 0.0  # how many operators stand between those values and its results, uncompared
     complete: bool = True  # all of those values were measured
     values: list[Content] = field(default_factory=list)  # the real activations among them
+    is_followed: bool = False  # one run was given the other's values
+    has_drawn: bool = False  # but random numbers of its own
+    given: list[Content] = field(default_factory=list)  # the last few of those values, as the leader has them
     has_children: bool = False
     attends: bool = False
     has_mask: bool = False
@@ -80,6 +84,20 @@ class ModuleCall:
         may_be_zero = forward.attends and min(precision.units) <= UNITS["float32"]
         zero = rounding.true_zero(precision, self.arriving) if may_be_zero else None
         return Expected(rule, typical, thresholds.BACKWARD_MARGIN * gain, floor, zero)
+
+    def sharpened(self, expected: Expected, own: Content, error: float) -> Expected:
+        """In a followed call, only the inherited `error` can be amplified by more than its own operators are known to.
+
+        `own` is the follower's value. If that is just one which it was given, the call has computed nothing.
+        """
+        forward = self.forward or self
+        sharp = thresholds.FOLLOWED_BACKWARD if self.is_backward else thresholds.FOLLOWED_FORWARD
+        if not any(_has_same_elements(own, each) for each in self.given):
+            sharp *= max(
+                self._loss_gain(forward), forward.attention_gain() * thresholds.FOLLOWED_ATTENTION * forward.attends
+            )
+        allowed = expected.margin * error + sharp * (expected.error - error)
+        return expected._replace(margin=allowed / expected.error)
 
     def attention_gain(self) -> float:
         if self.attends and self._gain[0] != len(self.values):
@@ -152,6 +170,12 @@ def attention_gain(operands: Sequence[Content]) -> float:
     """
     first, second = [*sorted(map(_rms, operands), reverse=True) * 2, 0.0, 0.0][:2]
     return max(1.0, first * second / thresholds.SCORE_SIZE)
+
+
+def _has_same_elements(a: Content, b: Content) -> bool:
+    mine, theirs = a.summary, b.summary
+    is_alike = (a.size, mine.min, mine.max) == (b.size, theirs.min, theirs.max)
+    return is_alike and math.isclose(mine.norm or 0.0, theirs.norm or 0.0, rel_tol=1e-6)
 
 
 def has_heads(record: Record) -> bool:

@@ -82,6 +82,8 @@ class Modules:
         call.flip = call.flip or flow.flip
         if other is None or value.content in self._state.leftovers:
             return
+        if flow.error > call.activation_error:
+            call.activation_error = flow.error
         if is_discrete(value.content.line.dtype):
             call.rerouted |= flow.flip is not None and flow.error > 0
         elif (distance := self._measured.distances.between(value.content, other.content)) is None:
@@ -124,6 +126,8 @@ class Modules:
         record, is_backward = pair.target, pair.target.line.phase == "backward"
         call = ModuleCall(pair, outer, self._measured.precision.unit, is_backward)
         outer.has_children = True
+        if (following := self._measured.following) is not None and following.covers(pair):
+            call.is_followed, call.has_drawn = True, following.drew_in(pair)
         if self._unpaired:
             call.hops = thresholds.HOPS_OF_MODULE * (self._unpaired[record] + self._unpaired[pair.reference])
         if record.line.flags or pair.reference.line.flags:
@@ -137,6 +141,7 @@ class Modules:
             call.loss = next((v.content.summary.norm for v in record.outputs if v.content.line.shape == ()), None)
         elif (forward := self.calls.get(record.forward)) and forward.pair and forward.pair.target is record.forward:
             call.forward, call.error, call.traced, call.hops = forward, forward.error, forward.traced, forward.hops
+            call.activation_error = forward.activation_error
             call.flip, call.rerouted, call.unit = forward.flip, forward.rerouted, forward.unit
         else:  # its forward pass was not recorded, or lies in another step
             call.error = max(self._state.past.activations, rounding.unknown_past(call.unit))
@@ -229,7 +234,7 @@ class Modules:
             return 0.0 if value.content in self._state.leftovers or value.status == fmt.UNINITIALISED else math.inf
         if is_own and outcome.kind is Kind.WITHIN and outcome.allowed < math.inf:
             return outcome.allowed
-        expected = expected_at_edge(self._state, call, value)
+        expected = self._state.tolerated(expected_at_edge(self._state, call, value, other))
         norm = expected.floor and self._measured.norm(value.content, other.content)
         allowed = rounding.allowance(expected)[0] + (expected.floor / norm if norm else 0.0)
         return max(allowed, outcome.allowed if outcome.allowed < math.inf else 0.0)

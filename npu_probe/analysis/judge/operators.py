@@ -15,7 +15,7 @@ from npu_probe.analysis.judge import flips, rounding
 from npu_probe.analysis.judge.conditioning import Operand, expected_error
 from npu_probe.analysis.judge.module_call import ModuleCall, attention_gain
 from npu_probe.analysis.judge.modules import Modules
-from npu_probe.analysis.judge.outcomes import AFTER_FLIP, Doubt, Evidence, Finding, Kind, Outcome, only_noise
+from npu_probe.analysis.judge.outcomes import AFTER_FLIP, DRAWN, Doubt, Evidence, Finding, Kind, Outcome, only_noise
 from npu_probe.analysis.judge.rounding import Expected
 from npu_probe.analysis.judge.settings import decisive_settings
 from npu_probe.analysis.judge.state import CLEAN, UNRELATED, Flow, State, confirms, join
@@ -45,6 +45,8 @@ class Operators:
         line, pair = record.line, self._pairs.get(record)
         if self._measured.loss_scale is not None and calls.keeps_loss_scale(record):
             pair = None
+        if self._measured.following is not None and call.pair is None and self._accept_drawn(record, pair):
+            return
         inputs: Sequence[Port] = pair.inputs if pair else [(value, None) for value in calls.inputs_read(record)]
         given = [(value, other, self._read(record, call, pair, value, other)) for value, other in inputs if value]
         is_own_forward = line.phase == "forward" and call.pair is not None
@@ -76,6 +78,19 @@ class Operators:
                 call.traced = judged.error
         if is_own_forward and pair is not None and not only_moves(line.op):
             call.hops += pair.certain / 2
+
+    def _accept_drawn(self, record: Record, pair: Pair | None) -> bool:
+        """Outside the model a follower draws its own numbers. It takes the leader's where they enter a module."""
+        state = self._state
+        if "random" not in record.line.flags and not any(v.content in state.drawn for v in record.inputs):
+            return False
+        ports = [(a, b) for a, b in pair.outputs if a and b] if pair else []
+        if ports and all((distance := state.measure(record, *port)) and not distance.absolute for port in ports):
+            return False
+        state.drawn.update(each for v in record.outputs for each in (v.content, v.content.base) if each)
+        for value, other in ports:
+            state.accept(value, other, Outcome(Kind.WITHIN, DRAWN, 0.0, math.inf))
+        return True
 
     def _to_host(self, record: Record, flow: Flow) -> None:
         """For `item` and its like, after which a value may steer the run where no record shows it."""
@@ -194,7 +209,8 @@ class Operators:
         if is_reshaped(value.content, other.content) and outcome.kind is not Kind.WITHIN:
             finding.distance = OTHER_SHAPE
         else:
-            finding.certain = is_twin and self._is_certain(finding, outcome, operands, incoming)
+            is_sharp = is_twin and not (call.forward or call).has_drawn
+            finding.certain = is_sharp and self._is_certain(finding, outcome, operands, incoming)
         is_set_otherwise &= distance.special is not Special.SHAPE
         if is_set_otherwise and decisive_settings(record, pair.reference, state.least_setting):
             outcome = Outcome(Kind.OVER, "", outcome.error)

@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 EQUAL = Outcome(Kind.EQUAL)
 ONE_SIDED = Outcome(Kind.UNCHECKED, "only one run has it")
 UNMEASURED = Outcome(Kind.UNCHECKED, "it was not measured in both runs")
+DRAWN = "it follows from random numbers that were drawn outside the model"
 NOISE = "nothing but rounding in both runs"  # the rule for a value that is zero in theory, or underflows
 AFTER_FLIP = "it follows from a flipped choice"
 
@@ -67,6 +68,7 @@ class Doubt(enum.Enum):
     UNSEEN = "the other run may have done the same where the recorder cannot see it"
     UNINITIALISED = "it may hold memory that was never written"
     UNREAD = "only a later step can show whether that matters"
+    RANDOM = "the call draws random numbers that could not be followed"
     UNDERFLOW = "most of the gradients are too small for their dtype"
     ALL_FLIPPED = "there are too few choices to tell near ties from wrong ones"
 
@@ -105,6 +107,8 @@ class Judgement:
     findings: list[Finding] = field(default_factory=list)  # origins, earliest first
     doubts: list[Finding] = field(default_factory=list)  # differences that matter and could not be judged
     flips: list[Finding] = field(default_factory=list)  # outside every module, so a later step may be given them
+    followed_flips: list[Finding] = field(default_factory=list)  # choices that a follower would have made otherwise
+    added: dict[tuple[str, str], float] = field(default_factory=dict)  # by module and phase: the most that a call added
     is_rerouted: bool = False  # rounding has flipped some choice
     plain: dict[Record, Outcome] = field(default_factory=dict)  # for the results of a call that are no tensors
     unsettled: dict[Record, None] = field(default_factory=dict)  # calls whose tensors would tell more

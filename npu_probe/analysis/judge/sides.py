@@ -39,7 +39,7 @@ def _has_own_dataflow(measured: Measured) -> bool:
 
 def _seen_from_reference(measured: Measured, past: Drift) -> list[Finding]:
     """The findings of a walk with the sides swapped, put in the target's terms. A recomputed call is the `subject`."""
-    swapped = measure(measured.reference, measured.target, measured.noise, measured.exact)
+    swapped = measure(measured.reference, measured.target, measured.noise, measured.exact, measured.rtol)
     second, _ = walk(swapped, past)
     times = {record: time for time, record in enumerate(measured.target.records)}
     # What the reference recomputes goes wrong in its backward pass, in the order in which it found that.

@@ -70,6 +70,7 @@ class State:
         self.at_edges: set[tuple[Content, Content]] = set()  # the pairs that a module's edge has judged
         self.leftovers: set[Content] = set()  # caches that hold unrelated values in their unused slots
         self.padded: set[int | None] = set()  # root calls in which padded rows have come to differ
+        self.drawn: set[Content] = set()  # in a followed run: what stems from other random numbers outside the model
         self.reported: set[Finding] = set()
         self.latest_suspect: Finding | None = None
         self.host_error = 0.0  # of numbers that went to Python, and may come back as scalar arguments
@@ -101,11 +102,19 @@ class State:
         """`rounding.weigh` with the noise run's distance. It notes where an estimate is too close to its limit."""
         noise, spread = self.measured.noise, thresholds.SKETCH_SPREAD
         normal = noise.get(other.content) or noise.get(value.content) if noise else None
-        outcome = rounding.weigh(distance, value.content, expected, normal)
+        outcome = rounding.weigh(distance, value.content, self.tolerated(expected), normal)
         is_close = outcome.allowed < outcome.error * spread < outcome.allowed * spread**2
         if is_close and not (distance.exact or self.judgement.findings):
             self.judgement.unsettled[record] = None
         return outcome
+
+    def tolerated(self, expected: Expected) -> Expected:
+        """What is expected, with the user's `rtol` in the place of the roundings."""
+        rtol = self.measured.rtol
+        if rtol is None:
+            return expected
+        inherited = thresholds.INHERITED_CEILING * max(0.0, expected.error - self.measured.precision.unit)
+        return Expected("rtol", rtol + inherited, 1.0, expected.floor, expected.zero)
 
     def finding(
         self, record: Record, value: Value, other: Value, distance: Distance, outcome: Outcome, input_error: float

@@ -26,13 +26,24 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
             state.report(suspect)
     errors = _judge_gradients(state, gradients, pair, given)
     is_set_otherwise = bool(decisive_settings(record, pair.reference, state.least_setting))
-    weakest = 0.0, ""
+    following, weakest = state.measured.following, (0.0, "")
+    is_fused = any(value.path == GRAD_SCALE for value in (*record.inputs, *pair.reference.inputs))
     for value, other in pair.outputs:
         if not (value and other and value.path in given) or (apart := state.measure(record, value, other)) is None:
             continue
         name = value.path
         error = max(drift.gradients.get(name, 0.0), 0.0 if name in errors else drift.state)
-        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error, gradients.may_cancel(name))
+        may_cancel = gradients.may_cancel(name)
+        if (
+            following
+            and not is_fused
+            and f"{name}.grad" in given
+            and following.takes(pair, *given[f"{name}.grad"], False)
+        ):
+            # The gradients were the same, and the optimizer's state is off by its own roundings alone.
+            unit = max(UNITS.get(each.dtype, 0.0) for each in (value, other))
+            error, may_cancel = unit if unit > UNITS["float32"] else 0.0, False
+        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error, may_cancel)
         evidence = Evidence.BITS if state.measured.exact else Evidence.UPDATE
         if is_set_otherwise and not apart.identical:
             outcome, evidence = Outcome(Kind.OVER, "", apart.symmetric), Evidence.SETTING
@@ -43,10 +54,11 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
             )
             finding.evidence, finding.parameter = evidence, name
         _conclude(state, value, other, outcome, finding)
-        state.flows[value.content] = Flow(min(apart.symmetric, UNRELATED))
         if outcome.allowed < math.inf:
             weakest = max(weakest, (outcome.allowed, name))
-        drift.tensors[name] = apart.symmetric
+        is_taken = following is not None and following.takes(pair, value, other, True)
+        drift.tensors[name] = 0.0 if is_taken else apart.symmetric
+        state.flows[value.content] = Flow(min(drift.tensors[name], UNRELATED))
         drift.written.add(name)
         drift.accumulated.pop(name, None)
     if weakest[0]:
@@ -101,7 +113,7 @@ def _weigh_update(
     if error and may_cancel and is_vector(value):
         flipped = thresholds.VECTOR_UPDATE
     allowed = max(allowed, min(flipped, thresholds.VECTOR_UPDATE))
-    allowed = min(allowed, thresholds.HIGHEST_UPDATE)
+    allowed = min(max(allowed, measured.rtol or 0.0), thresholds.HIGHEST_UPDATE)
     if apart.identical and not error:
         return EQUAL._replace(allowed=allowed), apart
     if apart.special or (measured.exact and not apart.identical):

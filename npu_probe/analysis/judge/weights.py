@@ -25,6 +25,7 @@ def judge_weight(state: State, record: Record, value: Value, other: Value, modul
     if outcome.kind is not Kind.WITHIN and other.content in state.measured.noise:
         outcome = state.weigh(record, value, other, distance, Expected("", 0.0, 0.0))
     is_narrowed = value.role == "buffer" and state.measured.precision.same_weights and value.dtype != other.dtype
+    is_narrowed &= state.measured.rtol is None
     is_narrowed &= distance.absolute > 0 and outcome.kind is Kind.WITHIN and not value.written
     if outcome.kind is Kind.WITHIN and not (is_narrowed or state.measured.exact):
         return state.accept(value, other, outcome)
@@ -56,7 +57,9 @@ def _weigh(state: State, step: int, value: Value, other: Value, distance: Distan
             return only_noise(distance.symmetric)
         if error:
             typical, rule = max(typical, 2 * math.sqrt(error)), "updates that were not recorded"
-    outcome = rounding.weigh(distance, value.content, Expected(rule, typical, thresholds.WEIGHT_MARGIN))
+    outcome = rounding.weigh(
+        distance, value.content, state.tolerated(Expected(rule, typical, thresholds.WEIGHT_MARGIN))
+    )
     if outcome.kind is Kind.WITHIN and name:
         drift.tensors[name] = outcome.error
     return outcome

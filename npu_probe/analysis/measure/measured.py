@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance, Distances, scale
+from npu_probe.analysis.measure.following import Following, find_following
 from npu_probe.analysis.measure.loss_scale import LossScale, find_loss_scale
 from npu_probe.analysis.measure.padding import Padding
 from npu_probe.analysis.measure.precision import Precision, precision_of
@@ -27,6 +28,8 @@ class Measured:
     loss_scale: LossScale | None
     noise: Noise
     exact: bool  # equal bits are demanded
+    rtol: float | None  # the error that a call or weight may add, in place of the dtypes' roundings
+    following: Following | None
 
     @property
     def views(self) -> tuple[View, View]:
@@ -38,7 +41,7 @@ class Measured:
         return max(scale(value.summary) * mine, scale(other.summary) * theirs)
 
 
-def measure(target: View, reference: View, noise: Noise, exact: bool = False) -> Measured:
+def measure(target: View, reference: View, noise: Noise, exact: bool = False, rtol: float | None = None) -> Measured:
     distances = Distances()
     pairing = pair_records(target.records, reference.records, distances)
     loss_scale = None if exact else find_loss_scale(target.records, reference.records, pairing)
@@ -46,7 +49,10 @@ def measure(target: View, reference: View, noise: Noise, exact: bool = False) ->
         distances.divide_out(loss_scale.gradients)
     precision = precision_of(target, reference, loss_scale.scales if loss_scale else (1.0, 1.0))
     padding = Padding(target.records, reference.records, distances)
-    return Measured(target, reference, pairing, distances, precision, padding, loss_scale, noise, exact)
+    following = find_following(target, reference)
+    return Measured(
+        target, reference, pairing, distances, precision, padding, loss_scale, noise, exact, rtol, following
+    )
 
 
 def measure_noise(healthy: View, reference: View) -> Noise:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
@@ -264,3 +265,16 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def state_dict_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """Those that run before `state_dict`."""
+    return module._state_dict_pre_hooks
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    return _pytree.tree_leaves(nest)

@@ -1,0 +1,46 @@
+"""Which values one of two runs has taken over from the other."""
+
+from dataclasses import dataclass
+
+from npu_probe.analysis.align.view import Marks, View
+from npu_probe.analysis.pair.records import Pair
+from npu_probe.storage.following import can_be_followed, is_followed
+from npu_probe.storage.records import Value
+
+
+@dataclass(frozen=True)
+class Following:
+    """One run has followed the other. Its records hold its own values, and it went on with the leader's."""
+
+    follower: int  # 0 if it is the target
+    marks: Marks
+
+    def covers(self, pair: Pair) -> bool:
+        """Whether the follower had the leader's record of this module call before it."""
+        a, b = pair.target, pair.reference
+        if not (can_be_followed(a) and can_be_followed(b) and a.line.module == b.line.module and a.step == b.step):
+            return False
+        is_numbered_alike = a.line.phase == "forward" and not (a.recomputed or b.recomputed)
+        return a.line.call == b.line.call if is_numbered_alike else pair.certain
+
+    def takes(self, pair: Pair, value: Value, other: Value, is_result: bool) -> bool:
+        """Whether the follower went on with the leader's value at this edge of a call that it `covers`."""
+        own, leader = (other, value) if self.follower else (value, other)
+        if own.path != leader.path or own.shard is not None or not is_followed(leader, own.shape, own.dtype):
+            return False
+        forward = (pair.target if self.follower else pair.reference).forward
+        if forward is not None and is_result:  # an input that is changed in place keeps its own autograd node
+            return not any(given.written and given.path == leader.path for given in forward.inputs)
+        return True
+
+    def drew_in(self, pair: Pair) -> bool:
+        """Whether the follower's own code in this call drew random numbers that were not the leader's."""
+        record = (pair.target, pair.reference)[self.follower]
+        return record.name in self.marks.drew
+
+
+def find_following(target: View, reference: View) -> Following | None:
+    for side, (view, other) in enumerate(((target, reference), (reference, target))):
+        if view.marks is not None and view.marks.leader == other.header.run_id and view.path != other.path:
+            return Following(side, view.marks)
+    return None

@@ -1,0 +1,120 @@
+"""The result of a comparison, in a few lines of text."""
+
+from __future__ import annotations
+
+import html
+import math
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
+
+_MOST_OTHERS, _MOST_FOLLOWED = 4, 15  # lines after the first culprit
+_MOST_RANKED = 20
+_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "in an update"}
+
+
+def format_error(error: float) -> str:
+    return "0" if error == 0 else "unbounded" if math.isinf(error) else f"{error:.1e}"
+
+
+def format_result(result: Comparison) -> str:
+    lines = [f"{result.verdict.upper()}: {headline(result)}"]
+    kinds = _by_kind(result.culprits)
+    if kinds:
+        lines += _describe(kinds[0][0])
+        lines += [f"  repeats   {_repeats(kinds[0], result)}"] * (len(kinds[0]) > 1)
+    most = _MOST_FOLLOWED if result.followed else _MOST_OTHERS
+    for culprit, *more in kinds[1 : most + 1]:
+        place = _repeats([culprit, *more], result) if more else _place(culprit)
+        size = f" ({culprit.phase}, {format_error(culprit.error)})" * result.followed
+        lines.append(f"  also      {place}, {culprit.op}{size}: {culprit.detail}")
+    if rest := sum(map(len, kinds[most + 1 :])):
+        lines.append(f"  also      {rest} more; --json lists them all")
+    if result.coverage.total:
+        lines.append(f"  paired    {coverage_text(result.coverage)}")
+    if not result.culprits and (resolved := resolution_text(result.resolution)):
+        lines.append(f"  may miss  {resolved}")
+    lines += [f"  gap       {gap}" for gap in result.gaps]
+    lines += [f"  note      {note}" for note in result.notes]
+    return "\n".join(lines)
+
+
+def _by_kind(culprits: list[Culprit]) -> list[list[Culprit]]:
+    """Those that differ only in the numbers in their paths stand together."""
+    kinds: dict[object, list[Culprit]] = {}
+    for culprit in culprits:
+        kinds.setdefault(
+            (_without_numbers(culprit.module), culprit.op, culprit.phase, culprit.cause, culprit.source), []
+        ).append(culprit)
+    return list(kinds.values())
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+
+
+def _repeats(culprits: list[Culprit], result: Comparison) -> str:
+    pattern = _without_numbers(culprits[0].module)
+    layers = len({each.module for each in result.ranking if _without_numbers(each.module) == pattern})
+    is_all = len(culprits) == layers and result.followed and not result.same_bits
+    return f"{pattern} in {'all ' * is_all}{len(culprits)} layers"
+
+
+def format_ranking(result: Comparison) -> str:
+    """The modules that add the most error."""
+    if not result.ranking:
+        return "No module adds any error that its edges show."
+    rows = [
+        f"{format_error(r.error):>9}  {r.sqnr:7.1f}  {r.phase:8}  {r.module or 'the top level'}" for r in result.ranking
+    ]
+    rest = [f"{len(rows) - _MOST_RANKED:,} more; --json lists them all"] * (len(rows) > _MOST_RANKED)
+    return "\n".join(["own error  SQNR dB  phase     module", *rows[:_MOST_RANKED], *rest])
+
+
+def format_html(result: Comparison) -> str:
+    """For a notebook."""
+    first, _, rest = (html.escape(each) for each in format_result(result).partition("\n"))
+    ranking = f"<details><summary>Ranking</summary><pre>{html.escape(format_ranking(result))}</pre></details>"
+    return f'<strong>{first}</strong><pre style="white-space: pre-wrap">{rest}</pre>{ranking}'
+
+
+def coverage_text(coverage: Coverage) -> str:
+    counts = f"{coverage.paired:,} of {coverage.total:,} calls in the two runs"
+    return f"{counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered"
+
+
+def resolution_text(resolution: Resolution) -> str:
+    """What a comparison could have missed. Empty if that is not known."""
+    if not resolution.where:
+        return ""
+    phases = ", ".join(f"{_share(size)} {_PHASES[phase]}" for phase, size in resolution.by_phase.items())
+    return f"{_share(resolution.typical)} in a typical module; at worst {phases}; weakest in {resolution.where}"
+
+
+def _share(error: float) -> str:
+    return "any error" if math.isinf(error) else f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
+
+
+def _place(culprit: Culprit) -> str:
+    return culprit.module or "the top level"
+
+
+def headline(result: Comparison) -> str:
+    if result.verdict == "diverged":
+        first = result.culprits[0]
+        return f"the runs part in {_place(first)} ({first.phase}, step {first.step}, rank {first.rank})"
+    if result.verdict == "rounding":
+        return f"the runs differ by no more than rounding explains (results by {format_error(result.largest_error)})"
+    if result.verdict == "identical":
+        return "every compared value has the same bits"
+    return "no difference was found, but not everything could be checked"
+
+
+def _describe(culprit: Culprit) -> list[str]:
+    lines = [f"  operator  {culprit.op}", f"  source    {culprit.source or 'unknown'}"]
+    if culprit.code:
+        lines.append(f"              {culprit.code}")
+    lines.append(f"  error     {format_error(culprit.input_error)} in, {format_error(culprit.error)} out (relative L2)")
+    return [*lines, f"  cause     {culprit.detail}"]

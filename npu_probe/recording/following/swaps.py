@@ -1,0 +1,127 @@
+"""Puts the leader's tensors in the place of the follower's, and leaves the autograd graph whole."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+from npu_probe.recording.shims import internals
+from npu_probe.recording.values.arguments import DEEPEST
+from npu_probe.storage.following import is_followed
+from npu_probe.storage.records import Value
+
+Change = Callable[[str, torch.Tensor], torch.Tensor]  # of a tensor, by its path
+Undos = list[Callable[[], None]]
+
+
+class _Swap(torch.autograd.Function):
+    """Gives another tensor's values, and hands the gradient to the first. `on_gradient` may replace that too."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, taken: list[torch.Tensor], on_gradient: Any) -> torch.Tensor:
+        ctx.on_gradient = on_gradient
+        ctx.set_materialize_grads(False)
+        with internals.unobserved():
+            return taken.pop().detach()  # and no view, which could not be changed in place later
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return gradient if gradient is None or ctx.on_gradient is None else ctx.on_gradient(gradient), None, None
+
+
+_swap: Callable[..., torch.Tensor] = _Swap.apply
+
+
+def _tracks(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def tapped(tensor: torch.Tensor, on_gradient: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The same memory, with a node of its own that passes on `on_gradient(gradient)`."""
+    return _swap(tensor, [tensor], on_gradient) if _tracks(tensor) else tensor
+
+
+def swapped(own: torch.Tensor, taken: torch.Tensor | None) -> torch.Tensor:
+    """`taken` in the place of `own`, which keeps its values for whoever else holds it."""
+    if taken is None:
+        return own
+    return _swap(own, [taken], None) if _tracks(own) else taken
+
+
+def overwrite(own: torch.Tensor, taken: torch.Tensor | None) -> None:
+    """For memory that others must see changed. Its version stays, since autograd may have saved it."""
+    if taken is not None and all(stride or size < 2 for size, stride in zip(own.shape, own.stride(), strict=True)):
+        with internals.unobserved(), torch.inference_mode(own.is_inference()):
+            own.data.copy_(taken)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
+
+
+def fits(value: Value | None, own: torch.Tensor) -> bool:
+    return value is not None and is_plain(own) and is_followed(value, tuple(own.shape), str(own.dtype).split(".")[1])
+
+
+def load_like(value: Value | None, own: torch.Tensor, factor: float = 1.0) -> torch.Tensor | None:
+    """The leader's value with the follower's dtype, device and layout. None if it does not fit, or is no different."""
+    if value is None or not fits(value, own):
+        return None
+    with internals.unobserved():
+        saved = value.tensor()
+        assert saved is not None
+        if factor != 1:
+            saved = saved.double() * factor
+        if saved.is_floating_point() and own.is_floating_point() and _range(saved) > _range(own):
+            saved = torch.where(saved.isinf(), saved, saved.clamp(-_range(own), _range(own)))  # a mask stays finite
+        taken = torch.empty_like(own, requires_grad=False).copy_(saved)
+        return None if own.dtype.itemsize > 1 and torch.equal(taken, own) else taken
+
+
+def _range(tensor: torch.Tensor) -> float:
+    return torch.finfo(tensor.dtype).max
+
+
+def changed(item: Any, path: str, change: Change, undos: Undos | None = None, depth: int = 0) -> Any:
+    """`item` with each tensor in it changed. Paths are those that `split` gives.
+
+    Lists, dicts and dataclasses keep their identity, because a module may add to them. `undos` puts their members back.
+    """
+    if isinstance(item, torch.Tensor):
+        return change(path, item)
+    if depth == DEEPEST or item is None:
+        return item
+    if isinstance(item, tuple):
+        members = [changed(each, f"{path}.{n}", change, undos, depth + 1) for n, each in enumerate(item)]
+        if all(new is old for new, old in zip(members, item, strict=True)):
+            return item
+        return item._make(members) if hasattr(item, "_make") else type(item)(members)
+    get: Any
+    put: Any
+    if isinstance(item, list | MutableMapping):
+        members = list(enumerate(item) if isinstance(item, list) else item.items())
+        get, put = item.__getitem__, item.__setitem__
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        members = [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+        get, put = item.__getattribute__, functools.partial(object.__setattr__, item)
+    else:
+        return item
+    for key, old in members:
+        if (new := changed(old, f"{path}.{key}", change, undos, depth + 1)) is not old:
+            put(key, new)
+            if undos is not None:
+                undos.append(_undo(get, put, key, old, new))
+    return item
+
+
+def _undo(get: Any, put: Any, key: Any, old: Any, new: Any) -> Callable[[], None]:
+    def undo() -> None:
+        with contextlib.suppress(LookupError, AttributeError):  # the module has taken it out
+            if get(key) is new:
+                put(key, old)
+
+    return undo
