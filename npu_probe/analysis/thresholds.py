@@ -43,6 +43,7 @@ RECTIFIED_SHARE = 3.0  # an activation function, by rms(input) / rms(result) ove
 LOGIT_SIZE = 2.0  # a loss, by the rms of its input over this
 UNSEEN_LOSS_GAIN = 4.0  # at least, where the loss is computed outside every recorded call
 VECTOR_GAIN = 4.0  # CPU kernels sum a norm's gradient in the tensor's own dtype; healthy: 15 times the typical error
+SUMMED_ROWS = 64  # such a sum over more rows is off by the root of as many more; healthy: 46 units for 512 rows
 CREST = 4.0  # largest element over rms; an input with outliers beyond this weighs more in a vector's gradient
 
 # Choices: tokens, experts, indices.
@@ -55,6 +56,7 @@ FLIP_MATTERS = 0.25  # a flip is reported if it moves the model's result by this
 UPDATE_MARGIN = 4.0  # times the root of the gradient's error; Adam's first step on normal gradients: 1.1
 VECTOR_UPDATE = 0.85  # a third of a fused attention bias has no true gradient, which Adam turns into 0.82
 HIGHEST_UPDATE = 1.3  # Adam's step on unrelated gradients is 1.4 off
+FOLLOWED_UPDATE = 20.0  # units, where both optimizers were given the same gradients, and keep moments of their own
 SKETCHED_UPDATE = 1e-6  # of the parameter's norm: what is left of sketches' own rounding when two are subtracted
 
 # Origins and their consequences.

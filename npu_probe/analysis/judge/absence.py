@@ -152,7 +152,7 @@ class _Absence:
         has_effect = missing or any(calls.is_root(each.pair.target) for each in passed_on)
         has_effect = has_effect or any(finding.record.phase == "backward" for finding in self._judgement.findings)
         # A compiled graph does not show every gradient that crosses a module's edge.
-        cut = [each for each in passed_on + given if not calls.in_graph((each.pair.reference, each.pair.target)[side])]
+        cut = [each for each in passed_on + given if not (calls.in_graph(_lacking(each)) or _is_handed_on(each))]
         is_cut = has_effect and self._report_cut(side, cut, bool(missing), count)
         reported = missing.copy() if is_cut else set()
         for each, name in owners.items():
@@ -294,6 +294,17 @@ class _Absence:
         used.update(v.content for r in forward if r.kind == "module" for v in r.outputs)
         lone = (r for r in reversed(detaches) if r.call is not None and r not in paired and not r.recomputed)
         return next((r for r in lone if r.outputs and r.outputs[0].content in used), None)
+
+
+def _lacking(lone: _Lone) -> Record:
+    return (lone.pair.reference, lone.pair.target)[lone.side]
+
+
+def _is_handed_on(lone: _Lone) -> bool:
+    """Whether the call that lacks this gradient returns that input as it is, so that autograd passes it by."""
+    forward = _lacking(lone).forward
+    both = {v.content for v in forward.inputs} & {v.content for v in forward.outputs} if forward else set()
+    return forward is not None and any(v.path == lone.value.path and v.content in both for v in (*forward.inputs, *forward.outputs))
 
 
 def _has_moved(lone: _Lone) -> bool:

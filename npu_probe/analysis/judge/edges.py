@@ -107,7 +107,7 @@ def expected_at_edge(state: State, maker: ModuleCall, value: Value, other: Value
         error = max(error, state.drift.modules.get(module, 0.0))
         maker.unit = precision.unit_in(module, error, maker.pair.same_operators)
     expected, following = maker.expected(precision, value.content, error, hops), state.measured.following
-    if following is not None and maker.is_followed:
+    if following is not None and maker.is_followed and value.content.size >= thresholds.FEW_ELEMENTS:
         return maker.sharpened(expected, (other if following.follower else value).content, error)
     return expected
 

@@ -35,6 +35,13 @@ def carried_error(error: float, is_noise: bool) -> float:
     return UNRELATED if is_noise else min(error, 0.95 * UNRELATED)
 
 
+def _length_gain(call: ModuleCall, gradient: Value) -> float:
+    """How much more a kernel rounds for the number of rows that it sums, if it does so in the gradient's own dtype."""
+    given = next((value.content for value in call.paired.target.inputs if value.shape), None)
+    width = gradient.content.size if is_vector(gradient) or given is None else given.line.shape[-1]
+    return max(1.0, math.sqrt(given.size / (width or 1) / thresholds.SUMMED_ROWS)) if given else 1.0
+
+
 class Gradients:
     """The gradients of one step. It learns from each what to expect of the sums that follow."""
 
@@ -181,7 +188,8 @@ class Gradients:
             arriving *= max(1.0, forward.crest() / thresholds.CREST)
             margin *= forward.attention_gain()
             if call.is_followed and not (error or is_vector(value) or call.has_children or forward.attends):
-                margin = thresholds.FOLLOWED_BACKWARD / 2  # of twice the norm, below
+                margin = min(margin, thresholds.FOLLOWED_BACKWARD / 2 * _length_gain(call, value))  # of twice the norm
+            margin *= _length_gain(call, value) if is_vector(value) else 1.0
         typical = error + rounding.roundings(call.unit, call.hops)
         absolute = typical * (max(arriving, norm) if is_vector(value) else 2 * norm)
         if value.written:

@@ -1,6 +1,7 @@
 """Judges a step of an optimizer: the parameters and gradients that it is given, and how it moves each parameter."""
 
 import math
+from typing import NamedTuple
 
 from npu_probe.analysis import thresholds
 from npu_probe.analysis.distance import Distance
@@ -18,6 +19,15 @@ from npu_probe.storage.records import Value
 _Values = tuple[Value, Value]  # the target's and the reference's
 
 
+class _Limits(NamedTuple):
+    """What rounding may do to one parameter's update."""
+
+    error: float  # the worst of its gradients so far
+    unit: float  # of the parameter's own dtype
+    allowed: float  # relative to the update
+    roundings: float  # units of the parameter itself, for storing it
+
+
 def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
     record, drift = pair.target, state.drift
     given = {a.path: (a, b) for a, b in pair.inputs if a and b}
@@ -33,17 +43,12 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
             continue
         name = value.path
         error = max(drift.gradients.get(name, 0.0), 0.0 if name in errors else drift.state)
-        may_cancel = gradients.may_cancel(name)
-        if (
-            following
-            and not is_fused
-            and f"{name}.grad" in given
-            and following.takes(pair, *given[f"{name}.grad"], False)
-        ):
-            # The gradients were the same, and the optimizer's state is off by its own roundings alone.
-            unit = max(UNITS.get(each.dtype, 0.0) for each in (value, other))
-            error, may_cancel = unit if unit > UNITS["float32"] else 0.0, False
-        outcome, distance = _weigh_update(state, given[name], (value, other), apart, error, may_cancel)
+        unit, gradient = max(UNITS.get(each.dtype, 0.0) for each in (value, other)), given.get(f"{name}.grad")
+        if following and gradient and not is_fused and following.takes(pair, *gradient, False):
+            limits = _Limits(0.0, unit, thresholds.FOLLOWED_UPDATE * unit, 1.0)
+        else:
+            limits = _Limits(error, unit, _allowed(value, error, unit, gradients.may_cancel(name)), 1.5)
+        outcome, distance = _weigh_update(state, given[name], (value, other), apart, limits)
         evidence = Evidence.BITS if state.measured.exact else Evidence.UPDATE
         if is_set_otherwise and not apart.identical:
             outcome, evidence = Outcome(Kind.OVER, "", apart.symmetric), Evidence.SETTING
@@ -97,23 +102,26 @@ def _conclude(state: State, value: Value, other: Value, outcome: Outcome, findin
     state.accept(value, other, outcome)
 
 
-def _weigh_update(
-    state: State, before: _Values, after: _Values, apart: Distance, error: float, may_cancel: bool
-) -> tuple[Outcome, Distance]:
-    """The outcome of `after - before` in the parameter's own dtype, and the distance that it rests on.
+def _allowed(parameter: Value, error: float, unit: float, may_cancel: bool) -> float:
+    """By how much an update may be off, if its gradients were by `error`.
 
-    `error` is the worst of its gradients so far. An optimizer that divides by the gradient's size moves an element by a
-    full step even if its gradient is mere rounding, so an error e in the gradient becomes one of about its root.
+    An optimizer that divides by the gradient's size moves an element by a full step even if its gradient is mere
+    rounding, so an error e in the gradient becomes one of about its root.
     """
-    measured, (value, other) = state.measured, after
-    unit = max(UNITS.get(each.dtype, 0.0) for each in after)
-    allowed = thresholds.UPDATE_MARGIN * math.sqrt(error) + thresholds.FORWARD_MARGIN * unit
-    size = value.content.size or 1
+    size = parameter.content.size or 1
     flipped = 2 * math.sqrt(flips_explained(error, size, 1) / size)  # in a small tensor, a few signs count for much
-    if error and may_cancel and is_vector(value):
+    if error and may_cancel and is_vector(parameter):
         flipped = thresholds.VECTOR_UPDATE
-    allowed = max(allowed, min(flipped, thresholds.VECTOR_UPDATE))
-    allowed = min(max(allowed, measured.rtol or 0.0), thresholds.HIGHEST_UPDATE)
+    allowed = thresholds.UPDATE_MARGIN * math.sqrt(error) + thresholds.FORWARD_MARGIN * unit
+    return min(max(allowed, min(flipped, thresholds.VECTOR_UPDATE)), thresholds.HIGHEST_UPDATE)
+
+
+def _weigh_update(
+    state: State, before: _Values, after: _Values, apart: Distance, limits: _Limits
+) -> tuple[Outcome, Distance]:
+    """The outcome of `after - before` in the parameter's own dtype, and the distance that it rests on."""
+    measured, (value, other), (error, unit, allowed, roundings) = state.measured, after, limits
+    allowed = max(allowed, measured.rtol or 0.0)
     if apart.identical and not error:
         return EQUAL._replace(allowed=allowed), apart
     if apart.special or (measured.exact and not apart.identical):
@@ -123,9 +131,12 @@ def _weigh_update(
         return Outcome(Kind.UNCHECKED, "its change could not be measured"), apart
     # Storing the new value rounds it, by an amount that has nothing to do with the size of the update.
     stored = (
-        1.5 * unit if unit > UNITS["float32"] else max(unit / 8, 0.0 if update.exact else thresholds.SKETCHED_UPDATE)
+        roundings * unit
+        if unit > UNITS["float32"]
+        else max(unit / 8, 0.0 if update.exact else thresholds.SKETCHED_UPDATE)
     )
     floor, norm = stored * measured.norm(value.content, other.content), update.norm or 1.0
+    floor += measured.precision.underflow(value.content.size) * ("float16" in (value.dtype, other.dtype))
     off = max(0.0, update.absolute - floor) / norm
     resize = max(0.0, abs(update.target_norm - update.reference_norm) - floor) / norm
     normal = measured.noise.get(other.content)

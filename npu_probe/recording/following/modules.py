@@ -23,6 +23,7 @@ from npu_probe.recording.following.weights import FollowedWeights
 from npu_probe.recording.naming import Named, innermost, positional_names
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
+from npu_probe.recording.values.arguments import Tensors, split
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 
@@ -51,7 +52,10 @@ class FollowedModules:
 
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             with call.inputs_changed(call.swap_input, args, kwargs) as (args, kwargs), self._drawing(module, theirs):
-                return swaps.changed(original(module, *args, **kwargs), "output", call.tap_result)
+                result = original(module, *args, **kwargs)
+            with recorder.guarded(f"following module {named.path!r}"):
+                result = call.tap_results(result)
+            return result
 
         with call.inputs_changed(call.tap_input, args, kwargs) as (args, kwargs):
             result = self._record(run, module, named, args, kwargs)
@@ -163,11 +167,21 @@ class _FollowedCall:
             self._copies.append((own, stand_in, internals.version(stand_in)))
         return stand_in
 
-    def tap_result(self, path: str, own: torch.Tensor) -> torch.Tensor:
-        is_made = own.grad_fn is not None and internals.node_number(own.grad_fn) >= self._first_node
-        if not (is_made and self._backward and swaps.fits(self._outputs.get(path), own)):
-            return own
-        return swaps.tapped(own, self._on_gradient(path, is_received=True))
+    def tap_results(self, result: Any) -> Any:
+        """Not those from which the call computed others, as a loss from logits: a tap would miss that gradient."""
+        if not (self._backward and torch.is_grad_enabled()):
+            return result
+        tensors: Tensors = []
+        split(result, "output", tensors, {})
+        made = [
+            own.grad_fn for _, own in tensors if own.grad_fn and internals.node_number(own.grad_fn) >= self._first_node
+        ]
+        last = set(made) - _behind(made)
+        taps = {id(own): own for _, own in tensors}
+        for path, own in reversed(tensors):
+            if own.grad_fn in last and swaps.fits(self._outputs.get(path), own):
+                taps[id(own)] = swaps.tapped(own, self._on_gradient(path, is_received=True))
+        return swaps.changed(result, "output", lambda _, own: taps.get(id(own), own))
 
     def take_writes(self, module: nn.Module) -> None:
         """Of what the call changed in place. Only the leader's record tells which that is."""
@@ -207,3 +221,15 @@ class _FollowedCall:
             return own if taken is None else taken
 
         return replace
+
+
+def _behind(nodes: list[Any]) -> set[Any]:
+    """The autograd nodes that these lead to, as far back as the oldest of them."""
+    found: set[Any] = set()
+    unvisited, oldest = list(nodes) if len(nodes) > 1 else [], min(map(internals.node_number, nodes), default=0)
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in found and internals.node_number(node) >= oldest:
+                found.add(node)
+                unvisited.append(node)
+    return found
