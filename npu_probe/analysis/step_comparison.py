@@ -101,7 +101,10 @@ def compare_step(
     result = _summary(measured, judgement)
     result.accepted = accepted
     if measured.following is not None:
-        result.follower, result.choices = ("target", "reference")[measured.following.follower], describe_followed(facts)
+        result.follower, result.choices = (
+            ("target", "reference")[measured.following.follower],
+            describe_followed(facts, bool(measured.following.follower)),
+        )
         result.notes += [_DRAWN_NOTE] * any(outcome.why is DRAWN for outcome in judgement.outcomes.values())
     result.culprits = [*strays, *culprits.values()]
     result.arisings = [Arising((0, 0, 0), False, False)] * len(strays)
@@ -129,7 +132,8 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     outcomes = (*(o for key, o in judgement.outcomes.items() if all(key)), *judgement.plain.values())
     result.added = judgement.added
     result.same_bits = all(outcome.kind is Kind.EQUAL for outcome in outcomes)
-    result.largest_error = _largest_error(measured, judgement)
+    own = (error for (_, phase), error in judgement.added.items() if phase == "forward")
+    result.largest_error = max(own, default=0.0) if measured.following else _largest_error(measured, judgement)
     result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]
     for side, record in unchecked[:1]:
         is_paired = any(record is (pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values())

@@ -16,6 +16,7 @@ CERTAIN_MARGIN = 4.0  # over an operator's limit, to be a finding that needs no 
 FOLLOWED_FORWARD = 2.0  # healthy: 0.43 for one rounding
 FOLLOWED_BACKWARD = 3.5
 FOLLOWED_ATTENTION = 2.5  # times those, for what comes out of attention, whose queries and scores were rounded
+OWN_CHOICE = 0.45  # the error of a router that chose otherwise: one token may hold most of a gradient
 
 # No value passes with more error than this, however much the rules would excuse.
 LEAST_CEILING = 0.25  # a tensor whose last eighth is zeros is 0.37 off

@@ -106,7 +106,8 @@ def headline(result: Comparison) -> str:
         first = result.culprits[0]
         return f"the runs part in {_place(first)} ({first.phase}, step {first.step}, rank {first.rank})"
     if result.verdict == "rounding":
-        return f"the runs differ by no more than rounding explains (results by {format_error(result.largest_error)})"
+        whose = "a module's results" if result.followed else "results"
+        return f"the runs differ by no more than rounding explains ({whose} by {format_error(result.largest_error)})"
     if result.verdict == "identical":
         return "every compared value has the same bits"
     return "no difference was found, but not everything could be checked"

@@ -53,6 +53,11 @@ def make_capture_config(
     return config
 
 
+def leader_id(header: fmt.Header) -> str:
+    """What tells a dump from others, also after it was copied. One process gives all its dumps one `run_id`."""
+    return f"{header.run_id} {header.started} {header.config.get('dump_path')}"
+
+
 def can_be_followed(record: Record) -> bool:
     """Whether it is a call of a module or of a traced function, with its arguments' own names."""
     return record.line.kind == "module" and not {fmt.GRAPH, fmt.STAGE, fmt.KERNEL}.intersection(record.line.flags)

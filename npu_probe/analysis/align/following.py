@@ -10,7 +10,7 @@ def without_marks(view: View) -> View:
     if not view.header.config.get("follow"):
         return view
     marks = [record for record in view.records if fmt.FOLLOWING in record.line.flags]
-    leader = next((str(mark.arguments.get("run_id")) for mark in marks if mark.op == fmt.FOLLOWS), "")
+    leader = next((str(mark.arguments.get("leader")) for mark in marks if mark.op == fmt.FOLLOWS), "")
     drew = frozenset(mark.parent.name if mark.parent else mark.root for mark in marks if mark.op == fmt.DREW)
     others = [record for record in view.records if fmt.FOLLOWING not in record.line.flags]
     return replace(view, records=others, marks=Marks(leader, drew))

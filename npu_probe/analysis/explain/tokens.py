@@ -35,7 +35,7 @@ def describe_flip(facts: Facts, finding: Finding) -> str | None:
     return None
 
 
-def describe_followed(facts: Facts) -> list[str]:
+def describe_followed(facts: Facts, is_led_by_target: bool) -> list[str]:
     """A sentence for each choice that a follower would have made otherwise, had it been left to itself."""
     found = []
     for finding in dict.fromkeys(facts.judgement.followed_flips):
@@ -44,14 +44,18 @@ def describe_followed(facts: Facts) -> list[str]:
         found.append(
             f"`{value.path}` of {record.module or 'the model'} in step {record.step}.{_choices(value, other, scores)}"
         )
-    roots = [pair for record, pair in facts.pairs.items() if calls.is_root(record) and record.phase == "forward"]
-    for pair in roots if not any(record.phase == "backward" for record in facts.pairs) else ():
-        ports = (
-            (a, b)
-            for a, b in pair.outputs
-            if a and b and "logits" in a.path and len(a.shape) == 3 and a.shape == b.shape
+    if any(record.phase == "backward" for record in facts.pairs):
+        return found
+    made: dict[Content, _Scores] = {}  # by the leader's value: it and the follower's own, where it was first made
+    for record in facts.measured.target.records:
+        for a, b in facts.pairs[record].outputs if record.kind == "module" and record in facts.pairs else ():
+            if a and b and len(a.shape) == 3 and a.shape == b.shape:
+                made.setdefault((a if is_led_by_target else b).content, (a.content, b.content))
+    for pair in (pair for record, pair in facts.pairs.items() if calls.is_root(record)):
+        logits = (
+            v.content for v in (pair.target if is_led_by_target else pair.reference).outputs if "logits" in v.path
         )
-        if (scores := next(((a.content, b.content) for a, b in ports), None)) and (words := _next_tokens(scores)):
+        if (scores := next((made[each] for each in logits if each in made), None)) and (words := _next_tokens(scores)):
             found.append(f"the token after call {pair.target.root} of step {pair.target.step}.{words}")
     return found
 

@@ -304,7 +304,9 @@ def _is_handed_on(lone: _Lone) -> bool:
     """Whether the call that lacks this gradient returns that input as it is, so that autograd passes it by."""
     forward = _lacking(lone).forward
     both = {v.content for v in forward.inputs} & {v.content for v in forward.outputs} if forward else set()
-    return forward is not None and any(v.path == lone.value.path and v.content in both for v in (*forward.inputs, *forward.outputs))
+    return forward is not None and any(
+        v.path == lone.value.path and v.content in both for v in (*forward.inputs, *forward.outputs)
+    )
 
 
 def _has_moved(lone: _Lone) -> bool:

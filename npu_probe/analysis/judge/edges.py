@@ -25,16 +25,25 @@ _UNMEANT = (Doubt.PADDING, Doubt.UNINITIALISED)  # differences in elements that 
 _UNEXPLAINED = 0.1  # the share of a change that a constant factor may leave over
 
 
-def judge_edge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, other: Value) -> Flow:
-    """Judges a value that `maker`'s own code made. It is an input of `call`, or a result if that is the maker."""
+def judge_edge(
+    state: State, maker: ModuleCall, call: ModuleCall, value: Value, other: Value, is_late: bool = False
+) -> Flow:
+    """Judges a value that `maker`'s own code made. It is an input of `call`, or a result if that is the maker.
+
+    A `late` one is the gradient of a result from which the call computed others, and is never followed.
+    """
     following = state.measured.following
-    if following is None or not (call.is_followed and following.takes(call.paired, value, other, maker is call)):
+    if (
+        following is None
+        or is_late
+        or not (call.is_followed and following.takes(call.paired, value, other, maker is call))
+    ):
         return _judge(state, maker, call, value, other, is_taken=False)
     flow = _judge(state, maker, call, value, other, is_taken=True)
     if flow.flip is not None and flow.error and is_discrete(value.dtype):
         state.judgement.followed_flips.append(flow.flip)
         if maker.pair is not None:  # its own code goes on with its own choice
-            maker.error, maker.flip, maker.rerouted = max(maker.error, flow.error), flow.flip, True
+            maker.error, maker.flip, maker.rerouted = max(maker.error, thresholds.OWN_CHOICE), flow.flip, True
     for reader in (call if maker is not call else call.outer, maker):
         if reader is not None:
             reader.given = [*reader.given[-3:], (value if following.follower else other).content]

@@ -90,6 +90,8 @@ class ModuleCall:
 
         `own` is the follower's value. If that is just one which it was given, the call has computed nothing.
         """
+        if self.error > self.activation_error and not any(v.role == "parameter" for v in self.paired.target.inputs):
+            return expected  # its buffers were rounded with the whole model, as frequencies are by `model.half()`
         forward = self.forward or self
         sharp = thresholds.FOLLOWED_BACKWARD if self.is_backward else thresholds.FOLLOWED_FORWARD
         if not any(_has_same_elements(own, each) for each in self.given):

@@ -167,11 +167,11 @@ class Modules:
             outer = call.outer or self.outside_backward
             while ports and (record is call.paired.target or _arrival(ports[0]) <= now):
                 outer.error = max(outer.error, call.error)  # it may sum what came from inside
-                self._take(call, outer, ports.pop(0))
+                self._take(call, outer, ports.pop(0), is_late=True)
             if not ports:
                 del self._late[call]
 
-    def _take(self, call: ModuleCall, outer: ModuleCall, port: Port) -> Flow | None:
+    def _take(self, call: ModuleCall, outer: ModuleCall, port: Port, is_late: bool = False) -> Flow | None:
         """Judges an input of a module, and lets the call know of it. Returns the flow of an activation."""
         state, (value, other), record = self._state, port, call.paired.target
         if (either := value or other) and "mask" in either.path and either.role == "activation":
@@ -187,7 +187,7 @@ class Modules:
             return None
         is_new = (value.content, other.content) not in state.at_edges
         self.settled.add(value.content)
-        flow = judge_edge(state, outer, call, value, other)
+        flow = judge_edge(state, outer, call, value, other, is_late)
         if flow.suspect is not None:
             call.inherited = call.inherited or flow.suspect
             keeper = outer if outer.pair is not None else call

@@ -229,8 +229,10 @@ class Operators:
         for value, other in pair.inputs:
             if value is None or other is None or value.content.line.shape != other.content.line.shape:
                 return False
-            if is_discrete(value.content.line.dtype) and self._flows.get(value.content, CLEAN).error:
-                return False
+            if is_discrete(value.content.line.dtype):
+                judged = self._state.outcomes.get((value.content, other.content))
+                if judged.error if judged and judged.passed else self._flows.get(value.content, CLEAN).error:
+                    return False
         return pair.target.line.op != fmt.REGION
 
     def _is_certain(self, finding: Finding, outcome: Outcome, operands: _Operands, incoming: Flow) -> bool:

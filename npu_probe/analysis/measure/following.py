@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from npu_probe.analysis.align.view import Marks, View
 from npu_probe.analysis.pair.records import Pair
-from npu_probe.storage.following import can_be_followed, is_followed
+from npu_probe.storage.following import can_be_followed, is_followed, leader_id
 from npu_probe.storage.records import Value
 
 
@@ -41,6 +41,6 @@ class Following:
 
 def find_following(target: View, reference: View) -> Following | None:
     for side, (view, other) in enumerate(((target, reference), (reference, target))):
-        if view.marks is not None and view.marks.leader == other.header.run_id and view.path != other.path:
+        if view.marks is not None and view.marks.leader == leader_id(other.header):
             return Following(side, view.marks)
     return None

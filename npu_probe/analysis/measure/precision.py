@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_probe.analysis.align.view import View
+from npu_probe.analysis.calls import is_root
 from npu_probe.analysis.thresholds import INT8_UNIT, QUANTISED_SHARE, UNDERFLOW_SPACINGS
 from npu_probe.numerics.dtypes import UNITS, reduced_precision
 from npu_probe.numerics.operators import only_moves
@@ -91,7 +92,9 @@ def _dtypes(records: Sequence[Record], header: Header) -> _Dtypes:
                 quantised[record.module] = _QUANTISED_UNITS[dtype]
     weights = _median(Counter(parameters))
     candidates = {flag.partition(":")[2] for flag in flags if flag.startswith("autocast:")}
-    candidates |= {dtype for dtype in (weights, _median(Counter(results))) if dtype}
+    if weights is None:  # a function has only its arguments
+        parameters = [v.dtype for r in records if is_root(r) and r.line.phase == "forward" for v in r.inputs]
+    candidates |= {median for each in (parameters, results) if (median := _median(Counter(each)))}
     if "float32" in candidates:
         candidates |= _reduced_precisions(records, header)
     prevailing = max(sorted(candidates & UNITS.keys()), key=UNITS.__getitem__, default="float32")

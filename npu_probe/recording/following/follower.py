@@ -11,6 +11,7 @@ from npu_probe.recording.following.leader import LeaderStep
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.storage import format as fmt
+from npu_probe.storage.following import leader_id
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Value
 
@@ -43,7 +44,7 @@ class Follower:
             step = self._recorder.step
             self._step = LeaderStep(self._run.records(step, self._rank))
             self._followed.add(step)
-            self.mark(fmt.FOLLOWS, None, run_id=self._run.header().run_id)
+            self.mark(fmt.FOLLOWS, None, leader=leader_id(self._run.header(self._rank)))
             if step not in self._run.steps_of(self._rank):
                 self.say("step", f"{self._run.path} has no step {step}, so the run goes on by itself.")
         return self._step

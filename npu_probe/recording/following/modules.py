@@ -114,9 +114,9 @@ class _FollowedCall:
         self._outputs = {value.path: value for value in theirs.outputs}
         self._backward = follower.leader().backward_of(theirs)
         self._written: dict[str, torch.Tensor] = {}  # the inputs that the leader's call changed in place
-        self._copies: list[
-            tuple[torch.Tensor, torch.Tensor, int]
-        ] = []  # own input, its stand-in, and that one's version
+        self._in_place: dict[int, str] = {}  # the paths of the results that are such inputs, by their ids
+        # By the id of each tap and swap of an input: what it stands for, itself, and its version at first.
+        self._stands_for: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
         self._first_node = internals.next_node_number()
 
     @contextlib.contextmanager
@@ -145,6 +145,8 @@ class _FollowedCall:
             key = id(own), value and value.content
             if key not in done:
                 done[key] = change(path, own)
+                if done[key] is not own:
+                    self._stands_for[id(done[key])] = own, done[key], internals.version(done[key])
             return done[key]
 
         return once
@@ -162,10 +164,7 @@ class _FollowedCall:
             self._written[path] = own
             swaps.overwrite(own, taken)
             return own
-        stand_in = swaps.swapped(own, taken)
-        if stand_in is not own:
-            self._copies.append((own, stand_in, internals.version(stand_in)))
-        return stand_in
+        return swaps.swapped(own, taken)
 
     def tap_results(self, result: Any) -> Any:
         """Not those from which the call computed others, as a loss from logits: a tap would miss that gradient."""
@@ -180,14 +179,18 @@ class _FollowedCall:
         taps = {id(own): own for _, own in tensors}
         for path, own in reversed(tensors):
             if own.grad_fn in last and swaps.fits(self._outputs.get(path), own):
-                taps[id(own)] = swaps.tapped(own, self._on_gradient(path, is_received=True))
+                if any(own is each for each in self._written.values()):  # the caller may go on with its own name for it
+                    self._in_place[id(own)] = path
+                else:
+                    taps[id(own)] = swaps.tapped(own, self._on_gradient(path, is_received=True))
         return swaps.changed(result, "output", lambda _, own: taps.get(id(own), own))
 
     def take_writes(self, module: nn.Module) -> None:
         """Of what the call changed in place. Only the leader's record tells which that is."""
-        for own, stand_in, version in self._copies:
-            if internals.version(stand_in) != version:  # the leader's kernel wrote there unseen
+        for key, (own, stand_in, version) in reversed(self._stands_for.copy().items()):
+            if internals.version(stand_in) != version:  # the leader's kernel wrote there unseen, or elsewhere
                 swaps.overwrite(own, stand_in)
+                del self._stands_for[key]
         buffers = internals.own_tensors(module)[1]
         for value in self._theirs.outputs:
             changed = buffers.get(value.path) if value.role == "buffer" else self._written.get(value.path)
@@ -195,6 +198,10 @@ class _FollowedCall:
                 swaps.overwrite(changed, swaps.load_like(value, changed))
 
     def swap_result(self, path: str, own: torch.Tensor) -> torch.Tensor:
+        if self._in_place.get(id(own)) == path:
+            swaps.tap_node(own, self._on_gradient(path, is_received=True))
+        while id(own) in self._stands_for:  # an input that is handed on: later gradients must not pass through its tap
+            own = self._stands_for[id(own)][0]
         taken = swaps.load_like(self._check(self._outputs.get(path), own), own)
         if taken is not None and any(own.is_set_to(each) for each in self._written.values() if swaps.is_plain(each)):
             swaps.overwrite(own, taken)

@@ -44,6 +44,15 @@ def tapped(tensor: torch.Tensor, on_gradient: Callable[[torch.Tensor], torch.Ten
     return _swap(tensor, [tensor], on_gradient) if _tracks(tensor) else tensor
 
 
+def tap_node(tensor: torch.Tensor, on_gradient: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """The same for a tensor that must stay the object that it is. Earlier hooks on its node see the gradient first."""
+    node: Any = tensor.grad_fn
+    index = tensor.output_nr
+    node.register_prehook(
+        lambda given: tuple(on_gradient(g) if n == index and g is not None else g for n, g in enumerate(given))
+    )
+
+
 def swapped(own: torch.Tensor, taken: torch.Tensor | None) -> torch.Tensor:
     """`taken` in the place of `own`, which keeps its values for whoever else holds it."""
     if taken is None:
