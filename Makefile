@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard npu_probe/summary/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard npu_probe/*/csrc/*)
 # The first stamp holds the version of torch, so that asking for another one installs it.
 INSTALLED := $(VENV)/.installed
 TEST_TOOLS := $(VENV)/.test-tools

@@ -1,4 +1,4 @@
-"""Builds the optional C kernel, and ships the hooks. The rest of the packaging is in pyproject.toml."""
+"""Builds the optional C kernel and short path, and ships the hooks. The rest of the packaging is in pyproject.toml."""
 
 from glob import glob
 
@@ -21,19 +21,24 @@ class BuildWithHook(build_py):
                 self.copy_file(script, f"{top}/npu_probe/hooks")
 
 
+def extension(name, folder):
+    return Extension(
+        name,
+        sources=sorted(glob(f"{folder}/*.c")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030A0000")],
+        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-fno-math-errno", "-fno-strict-aliasing"],
+        libraries=["m"],
+        py_limited_api=True,
+        optional=True,  # without a compiler, torch operators and Python do the work
+    )
+
+
 setup(
     cmdclass={"build_py": BuildWithHook},
     ext_modules=[
-        Extension(
-            "npu_probe.summary._kernel",
-            sources=sorted(glob("npu_probe/summary/csrc/*.c")),
-            depends=sorted(glob("npu_probe/summary/csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030A0000")],
-            extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-fno-math-errno", "-fno-strict-aliasing"],
-            libraries=["m"],
-            py_limited_api=True,
-            optional=True,  # without a compiler, torch operators do the work
-        )
+        extension("npu_probe.summary._kernel", "npu_probe/summary/csrc"),
+        extension("npu_probe._short_path", "npu_probe/recording/csrc"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

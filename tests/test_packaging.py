@@ -41,7 +41,9 @@ def install_and_run_demo(folder, requirement):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     flags = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     call(python, "-m", "pip", "install", *flags, requirement, cwd=folder)
-    kernel = call(python, "-c", "import npu_probe.summary._kernel as k; print(k.__file__)", cwd=folder)
+    kernel = call(
+        python, "-c", "import npu_probe._short_path, npu_probe.summary._kernel as k; print(k.__file__)", cwd=folder
+    )
     assert Path(kernel.strip()).is_relative_to(packages)
     imported = "import sys; print('npu_probe' in sys.modules, 'torch' in sys.modules)"
     assert call(python, "-c", imported, cwd=folder).split() == ["False", "False"]

@@ -14,7 +14,7 @@ from npu_probe.recording.naming import class_name
 from npu_probe.recording.selection import matches
 from npu_probe.recording.shims import internals
 from npu_probe.recording.shims.patches import observe_module_calls
-from npu_probe.recording.values.arguments import Tensors, split_result
+from npu_probe.recording.values.arguments import split_result
 
 Chosen = dict[int, tuple[str, nn.Module]]
 
@@ -59,9 +59,8 @@ def follow_activations(chosen: Chosen, observer: Observer, undo: contextlib.Exit
 
 
 def _read(path: str, result: object, observer: Observer) -> None:
-    tensors: Tensors = []
     with internals.no_torch_function():
-        split_result(result, tensors, {})
+        tensors = split_result(result, {})
         output = next((tensor for _, tensor in tensors if tensor.is_floating_point()), None)
         if output is None or internals.transforms_active():
             return

@@ -9,6 +9,7 @@ from types import FrameType
 
 import torch
 
+from npu_probe.short_path import accelerated, with_shared_slots
 from npu_probe.storage.format import SourceLine
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -17,6 +18,7 @@ _DEMO_FOLDER = f"{_OUR_FOLDER}demo{os.sep}"
 _LONGEST_CODE = 200
 
 
+@with_shared_slots
 class Source:
     """A source line, and the last step in which the dump has spelt it out."""
 
@@ -33,17 +35,18 @@ def is_users_file(file: str) -> bool:
     return not (file.startswith(_LIBRARY_FOLDERS) or f"{os.sep}torch_npu{os.sep}" in file or file.startswith("<frozen"))
 
 
+@with_shared_slots
 class CallSites:
+    __slots__ = ("_files", "_ids")
+
     def __init__(self) -> None:
         self._ids = itertools.count()
         self._files: dict[str, dict[int, Source] | None] = {}
 
-    def caller(self, ours: int = 1) -> Source | None:
-        """The innermost frame that is neither torch's nor ours. Looking at a frame costs, so `ours` are skipped."""
-        try:
-            frame: FrameType | None = sys._getframe(1 + ours)
-        except ValueError:  # a thread of autograd's has no frames but ours
-            return None
+    @accelerated
+    def caller(self) -> Source | None:
+        """The line of the innermost frame that is neither torch's nor ours. A thread of autograd's has none."""
+        frame: FrameType | None = sys._getframe()
         while frame is not None:
             file = frame.f_code.co_filename
             try:

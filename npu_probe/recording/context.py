@@ -11,6 +11,7 @@ from npu_probe.recording.call_sites import Source
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.edges import Edges
 from npu_probe.recording.values.memory import Known
+from npu_probe.short_path import with_shared_slots
 from npu_probe.storage.format import CallLine
 
 Call = CallLine[Known]
@@ -18,6 +19,7 @@ _NODES_PER_GENERATION = 2**18
 _NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
 
 
+@with_shared_slots
 class Frame:
     """One call of a module, whether or not it gets a record."""
 
@@ -80,7 +82,14 @@ class Origin(NamedTuple):
     root: int | None
 
 
+@with_shared_slots
 class ThreadState:
+    __slots__ = (
+        "__weakref__", "_older_origins", "_origins", "_step", "backward_depth", "called_model", "frame", "graph_depth",
+        "has_mode", "in_kernel", "inside_root", "keeps_mode", "last_frames", "next_node", "number", "root", "stages",
+        "updating", "view_write",
+    )  # fmt: skip
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.frame: Frame | None = None
@@ -119,8 +128,9 @@ class ThreadState:
     def skip_new_nodes(self) -> None:
         self.next_node, self.view_write = internals.next_node_number(), None
 
-    def claim_new_nodes(self, origin: Origin) -> None:
+    def claim_new_nodes(self, frame: Frame | None, id: int | None, source: Source | None, root: int | None) -> None:
         """Autograd makes a node before its operator reaches us, and a custom Function's before its first operator."""
+        origin = Origin(frame, id, source, root)
         first, self.next_node = self.next_node, internals.next_node_number()
         for number in range(max(first, self.next_node - _NODES_PER_GENERATION), self.next_node):
             late = self.view_write is not None and number < first + _NODES_AFTER_VIEW_WRITE
@@ -132,7 +142,7 @@ class ThreadState:
     def claim_nodes_for(self, frame: Frame | None) -> None:
         """Nodes that no operator has claimed belong to the module itself: a custom Function may run none."""
         if internals.next_node_number() != self.next_node:
-            self.claim_new_nodes(Origin(frame, frame.id, frame.source, frame.root) if frame else Origin(*[None] * 4))
+            self.claim_new_nodes(frame, *((frame.id, frame.source, frame.root) if frame else (None, None, None)))
 
     def _age_origins(self) -> None:
         """One older generation is kept, for a backward pass that runs a step after its forward pass."""

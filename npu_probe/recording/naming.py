@@ -5,12 +5,15 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from npu_probe.recording.shims import internals
+
+_names_by_method: weakref.WeakKeyDictionary[FunctionType, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
 def join(path: str, name: str) -> str:
@@ -34,6 +37,15 @@ def class_name(module: nn.Module) -> str:
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of the parameters that can be given by position. A method's are worked out once for its class."""
+    if not (isinstance(function, MethodType) and isinstance(function.__func__, FunctionType)):
+        return _positional_names(function)
+    if function.__func__ not in _names_by_method:
+        _names_by_method[function.__func__] = _positional_names(function)
+    return _names_by_method[function.__func__]
+
+
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -45,8 +57,6 @@ class Named:
     __slots__ = (
         "always",
         "argument_names",
-        "attribute_count",
-        "attribute_names",
         "label",
         "mutes",
         "op",
@@ -58,8 +68,6 @@ class Named:
         self.path = path
         self.op = class_name(module)
         self.argument_names: tuple[str, ...] | None = None
-        self.attribute_count = -1  # when `attribute_names` was worked out
-        self.attribute_names: list[str] = []
         self.reference = reference
         self.label: str | None = None  # if it is no attribute of the model: its name under whichever module calls it
         self.always = False  # the user asked for it, so it is recorded at any level

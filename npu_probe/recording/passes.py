@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from npu_probe.recording.context import Frame, ThreadState
 from npu_probe.recording.shims import internals
 from npu_probe.recording.threads import Threads
+from npu_probe.short_path import with_shared_slots
 
 
+@with_shared_slots
 class BackwardPass:
     """One running call of `backward` or `grad`."""
+
+    __slots__ = ("caller", "create_graph", "id")
 
     def __init__(self, id: int, caller: ThreadState, create_graph: bool) -> None:
         self.id = id  # a pass inside another, as under reentrant checkpointing, shares it
@@ -17,8 +21,11 @@ class BackwardPass:
         self.create_graph = create_graph
 
 
+@with_shared_slots
 class BackwardPasses:
     """Tells the code that runs in a backward pass which one it is in. On a device, backward has a thread of its own."""
+
+    __slots__ = ("_ids", "_next_call_id", "_running", "_threads", "_unseen_id")
 
     def __init__(self, threads: Threads, next_call_id: Callable[[], int]) -> None:
         self._threads = threads

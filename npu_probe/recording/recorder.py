@@ -24,14 +24,23 @@ from npu_probe.recording.tape import Tape
 from npu_probe.recording.threads import Threads
 from npu_probe.recording.values.measuring import Meter
 from npu_probe.recording.values.tracking import Values
+from npu_probe.short_path import accelerated, with_shared_slots
 from npu_probe.storage.format import StepEnd, StepStart
 from npu_probe.storage.writer import Unfinished, Writer
 
 _MOST_NOTES = 200
 
 
+@with_shared_slots
 class Recorder:
     """Knows the step and whether records are wanted, and queues them. Sources read its attributes, and assign none."""
+
+    __slots__ = (
+        "_before_step_ends", "_carried_over", "_displaced", "_first_value", "_guard", "_has_warned", "_notes",
+        "_phases", "_step_open", "_steps_are_tokens", "_tokens", "call_counts", "call_sites", "closed", "config",
+        "enabled", "interruptions", "live", "lock", "names", "next_id", "passes", "paused", "recorded_any", "root",
+        "sees_operators", "selection", "step", "tape", "thread", "threads", "values", "writer",
+    )  # fmt: skip
 
     def __init__(
         self, config: Config, writer: Writer, models: Iterable[nn.Module] | None, all_threads: bool = False
@@ -43,7 +52,11 @@ class Recorder:
         self.names = Names(models)
         self.selection = Selection(config)
         self.call_sites = CallSites()
-        self.values = Values(Meter(config, writer, self.note), sees_writes=config.level != "L0")
+        self.values = Values(
+            Meter(config, writer, self.note),
+            sees_writes=config.level != "L0",
+            has_short_path=config.task != "structure",
+        )
         self.next_id = itertools.count().__next__
         self.threads = Threads(all_threads)
         self.thread = self.threads.current
@@ -57,6 +70,7 @@ class Recorder:
         self._step_open = False
         self._first_value = 0  # the values with lower ids were made in earlier steps
         self._carried_over: set[int] = set()  # those of them whose lines this step repeats
+        self._phases = frozenset(config.phases)
         self._tokens = config.token_range
         self._steps_are_tokens = False
         self._before_step_ends: list[Callable[[], None]] = []
@@ -188,7 +202,7 @@ class Recorder:
         tokens = self._tokens
         if tokens is not None and not (self._steps_are_tokens or self.tape or tokens[0] <= (root or 0) <= tokens[1]):
             return False
-        return self.live and phase in self.config.phases
+        return self.live and phase in self._phases
 
     def open_frame(self, thread: ThreadState, path: str, recomputed: bool) -> Frame:
         counts = self.call_counts if self.tape is None else self.tape.call_counts
@@ -219,6 +233,7 @@ class Recorder:
                     return origin
         return Origin(None, None, None, self.root)
 
+    @accelerated
     def emit(self, call: Call, source: Source | None, began_in_step: int) -> None:
         """Queue a record. With `on_nonfinite="raise"` this raises NonFiniteError."""
         if self.tape is not None:

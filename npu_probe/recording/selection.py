@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from npu_probe.config import Config
+from npu_probe.short_path import with_shared_slots
 from npu_probe.storage.format import CallLine
 
 
@@ -19,17 +20,21 @@ class Choice(NamedTuple):
         return Choice(self.record, self.save, True)
 
 
+@with_shared_slots
 class Selection:
     """A pattern that matches a module also matches everything inside it."""
+
+    __slots__ = ("_choices", "_config", "_for_all", "_matched", "_patterns")
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._patterns = {"include": config.include, "exclude": config.exclude, "tensors": config.tensors}
         self._matched: set[tuple[str, str]] = set()
         self._choices: dict[tuple[str, str], Choice] = {}
+        self._for_all = None if any(self._patterns.values()) else Choice(True, config.task == "tensor", False)
 
     def choose(self, module: str, op: str) -> Choice:
-        choice = self._choices.get((module, op))
+        choice = self._for_all or self._choices.get((module, op))
         if choice is None:
             names = _spellings(module, op)
             included, excluded, named = (self._matches(option, names) for option in self._patterns)

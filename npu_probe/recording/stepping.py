@@ -25,8 +25,7 @@ class Stepper:
         self._at_root_calls: list[Callable[[], None]] = []
         self._lock = recorder.lock
         if self._rule == "auto":
-            # `type`, because `isinstance` would wake lazy proxies.
-            self._rule = "optimizer" if any(issubclass(type(o), Optimizer) for o in gc.get_objects()) else "forward"
+            self._rule = "optimizer" if _is_an_optimizer_alive() else "forward"
         recorder.count_steps_as_tokens(self._rule == "forward")
 
     def install(self) -> Callable[[], None]:
@@ -121,3 +120,9 @@ class Stepper:
             return
         self._recorder.thread().updating = False
         self.note_update()
+
+
+def _is_an_optimizer_alive() -> bool:
+    """Looking at every object takes tens of milliseconds, which a process that never trains is spared."""
+    # `type`, because `isinstance` would wake lazy proxies.
+    return internals.has_made_an_optimizer() and any(issubclass(type(each), Optimizer) for each in gc.get_objects())

@@ -9,10 +9,14 @@ from collections.abc import Callable
 
 from npu_probe.recording.context import ThreadState
 from npu_probe.recording.shims import internals
+from npu_probe.short_path import with_shared_slots
 
 
+@with_shared_slots
 class Threads:
     """Each thread has its own stack of dispatch modes, and only that thread can change it."""
+
+    __slots__ = ("__weakref__", "_all_keep_mode", "_local", "_numbers", "_states", "are_several", "mode")
 
     def __init__(self, all_keep_mode: bool) -> None:
         """With `all_keep_mode`, every thread has the mode also between root calls, and not only the first."""

@@ -7,10 +7,15 @@ from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
-from npu_probe.storage.format import Line, ValueLine
+from npu_probe.short_path import share, with_shared_slots
+from npu_probe.storage.format import CallLine, Line, SourceLine, ValueLine
+from npu_probe.summary.model import Summary
 
 _id_of = operator.attrgetter("id")
 _encoder = msgspec.json.Encoder(enc_hook=_id_of)
+share(encode=_encoder.encode, Raw=msgspec.Raw, CallLine=CallLine, ValueLine=ValueLine, Summary=Summary)
+for _kind in (CallLine, ValueLine, SourceLine, Summary):
+    with_shared_slots(_kind)
 T = TypeVar("T")
 
 

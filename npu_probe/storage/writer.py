@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from npu_probe.errors import warn
+from npu_probe.short_path import accelerated, with_shared_slots
 from npu_probe.storage.files import BudgetSpentError, DumpFiles
 from npu_probe.storage.format import SKIPPED, CallLine, Line, Note, ValueLine
 from npu_probe.storage.lines import encode
@@ -42,8 +43,14 @@ class Unfinished(NamedTuple):
 Item = Line | Unfinished | Callable[[], object]
 
 
+@with_shared_slots
 class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
+
+    __slots__ = (
+        "_append", "_closing", "_files", "_has_noted_device", "_items", "_max_bytes", "_most_lines", "_release",
+        "_room", "_tensor_budget", "_tensor_bytes", "_thread", "_wake", "failed", "folder",
+    )  # fmt: skip
 
     def __init__(
         self, folder: Path, max_bytes: int, queue_bytes: int, release: Callable[[], None] = lambda: None
@@ -58,6 +65,7 @@ class Writer:
         self._tensor_budget = max(0, queue_bytes - self._most_lines * _LINE_BYTES)
         self._tensor_bytes = 0
         self._items: deque[Item | msgspec.Raw] = deque()
+        self._append = self._items.append
         self._wake = threading.Event()
         self._room = threading.Condition()
         self._closing = False
@@ -65,6 +73,7 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="npu_probe writer", daemon=True)
         self._thread.start()
 
+    @accelerated
     def put(self, item: Item) -> None:
         if self._closing and threading.current_thread() is not self._thread:
             return
@@ -72,7 +81,7 @@ class Writer:
         is_final = type(item) is CallLine or (
             type(item) is ValueLine and (item.summary is None or item.summary.norm != math.inf)
         )
-        self._items.append(msgspec.Raw(encode(item)) if is_final else item)
+        self._append(msgspec.Raw(encode(item)) if is_final else item)
         if type(item) is not Unfinished:
             if len(self._items) <= self._most_lines:
                 return

@@ -8,6 +8,7 @@ import os
 
 import torch
 
+from npu_probe.short_path import share
 from npu_probe.summary.model import Summary
 
 try:
@@ -17,10 +18,13 @@ except ImportError:
 else:
     AVAILABLE = os.environ.get("NPU_PROBE_NATIVE") != "0"
 
-INSTRUCTION_SET = _kernel.select(False) if AVAILABLE else None  # "avx2" or "portable"
+INSTRUCTION_SET = _kernel.select("avx512") if AVAILABLE else None  # or else "avx2" or "portable"
+
+if AVAILABLE:
+    share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint)
 
 # In the order of Kind in csrc/kernel.h.
-_KINDS = {
+KINDS = {
     dtype: kind
     for kind, dtype in enumerate(
         (
@@ -37,9 +41,9 @@ def summarize_memory(tensor: torch.Tensor) -> Summary | None:
         return None
     storage, dtype, offset, stride = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.stride()
     shape: tuple[int, ...] = tensor.shape
-    kind = _KINDS.get(dtype)
+    kind = KINDS.get(dtype)
     if kind is None and dtype.is_complex:
-        kind = _KINDS.get(dtype.to_real())
+        kind = KINDS.get(dtype.to_real())
         offset, shape, stride = 2 * offset, (*shape, 2), (*(2 * step for step in stride), 1)
     if kind is None:
         return None

@@ -189,6 +189,6 @@ def test_sigterm_finishes_the_dump_of_a_run_that_waits_for_the_writer(tmp_path):
         torch.nn.ReLU()(torch.ones(2))
         time.sleep(600)
     """
-    assert run_script(tmp_path, source, check=False, NPU_PROBE="dump").returncode == -signal.SIGTERM
+    assert run_script(tmp_path, source, check=False, NPU_PROBE="dump", NPU_PROBE_NATIVE=0).returncode == -signal.SIGTERM
     run = npu_probe.load(tmp_path / "dump")
     assert find(run, "ReLU") and not any("killed" in warning for warning in run.warnings)

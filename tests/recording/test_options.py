@@ -8,7 +8,9 @@ from torch import nn
 
 import npu_probe
 from npu_probe import ProbeWarning
+from npu_probe.recording.values import tracking
 from npu_probe.recording.values.tracking import Values
+from npu_probe.summary import native
 from tests.cases.workloads import Fn, mlp, train
 from tests.support import find, only
 
@@ -190,9 +192,10 @@ def test_second_capture_is_refused_and_the_first_goes_on(tmp_path):
     assert find(npu_probe.load(tmp_path / "first"), "ones")
 
 
-@pytest.mark.parametrize("method", ["read", "produce"])
+@pytest.mark.parametrize("method", [(Values, "_read"), (tracking, "relation")], ids=["before", "after"])
 def test_fault_of_ours_never_reaches_the_run(method, record, monkeypatch, caplog):
-    monkeypatch.setattr(Values, method, lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(native, "AVAILABLE", False)  # so the short path hands each tensor to Python
+    monkeypatch.setattr(*method, lambda *_, **__: 1 / 0)
     model, results = mlp(), []
     with warnings.catch_warnings():
         warnings.simplefilter("error")

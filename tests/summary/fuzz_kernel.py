@@ -50,8 +50,8 @@ def check(kernel, rng):
         )
         assert copy == b"".join(data[(offset + sum(place)) * width :][:width] for place in places)
     fingerprints = set()
-    for portable in (False, True):
-        kernel.select(portable)
+    for instruction_set in ("avx512", "avx2", "portable"):
+        kernel.select(instruction_set)
         fingerprints.add(kernel.summarize(address, size, offset, kind, shape, stride, lambda *fields: fields)[6])
         fingerprints.add(kernel.fingerprint(address, size, offset, width, shape, stride))
     assert len(fingerprints) == 1

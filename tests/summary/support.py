@@ -13,7 +13,7 @@ from npu_probe.summary.model import SKETCH_FLOOR, Summary, sketch_distance
 
 needs_kernel = pytest.mark.skipif(not native.AVAILABLE, reason="the C kernel is not built, or switched off")
 
-PATHS = [pytest.param("native", marks=needs_kernel), pytest.param("portable", marks=needs_kernel), "operators"]
+PATHS = [*(pytest.param(path, marks=needs_kernel) for path in ("native", "avx2", "portable")), "operators"]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -24,9 +24,9 @@ def taking(path: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if path == "operators":
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(native, "AVAILABLE", False)
-        elif path == "portable":
-            native._kernel.select(True)
-            stack.callback(native._kernel.select, False)
+        elif path != "native":
+            native._kernel.select(path)
+            stack.callback(native._kernel.select, native.INSTRUCTION_SET)
         yield
 
 

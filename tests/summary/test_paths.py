@@ -1,4 +1,4 @@
-"""The C kernel, in both instruction sets, against torch operators, on every layout."""
+"""The C kernel, in each instruction sets, against torch operators, on every layout."""
 
 import os
 import random
@@ -61,7 +61,7 @@ def test_all_paths_agree_on_any_layout(dtype):
         assert summary_of(x) == expected
         assert native.fingerprint_memory(x.untyped_storage(), *geometry_of(x)) == expected.fingerprint
         with small_chunks():
-            for path in ("portable", "operators"):
+            for path in ("avx2", "portable", "operators"):
                 assert_agree(summary_of(x, path), expected, x.numel())
 
 
@@ -70,7 +70,7 @@ def test_all_paths_agree_on_any_layout(dtype):
 def test_all_paths_agree_at_every_edge(dtype):
     for count in [*range(1, 70), *(edge + step for edge in (1024, 4096, 65536, 131072) for step in (-1, 0, 1))]:
         x = random_bits(count, dtype, count)
-        for path in ("portable", "operators"):
+        for path in ("avx2", "portable", "operators"):
             assert_agree(summary_of(x, path), summary_of(x), count)
 
 

@@ -1,4 +1,4 @@
-"""The C kernel under AddressSanitizer and UndefinedBehaviorSanitizer."""
+"""The C code under AddressSanitizer and UndefinedBehaviorSanitizer."""
 
 import os
 import shutil
@@ -15,16 +15,41 @@ FLAGS = ["-O1", "-g", "-std=gnu11", "-fno-strict-aliasing", "-shared", "-fPIC", 
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="it needs gcc on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="it needs gcc on Linux"),
+]
+
+
+def build(sources, library):
+    """Returns the environment in which Python can load it."""
+    names = ("libasan.so", "libstdc++.so")  # the first has to find the second, or torch's exceptions abort
+    runtimes = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in names]
+    if not all(map(os.path.isabs, runtimes)):
+        pytest.skip("gcc has no libasan or libstdc++")
+    include, files = f"-I{sysconfig.get_path('include')}", sorted((ROOT / sources).glob("*.c"))
+    subprocess.run(["gcc", *FLAGS, *SANITIZERS, include, *files, "-lm", "-o", library], check=True)
+    return environment(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")  # Python frees little at its exit
+
+
 def test_seeded_layouts_show_no_bad_access_and_no_undefined_behaviour(tmp_path):
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        pytest.skip("gcc has no libasan")
-    sources = sorted((ROOT / "npu_probe/summary/csrc").glob("*.c"))
-    include = f"-I{sysconfig.get_path('include')}"
-    subprocess.run(["gcc", *FLAGS, *SANITIZERS, include, *sources, "-lm", "-o", tmp_path / "_kernel.so"], check=True)
+    variables = build("npu_probe/summary/csrc", tmp_path / "_kernel.so")
     command = [sys.executable, Path(__file__).with_name("fuzz_kernel.py"), tmp_path, "0", "2000"]
-    variables = environment(LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")  # Python frees little at its exit
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert (done.returncode, done.stdout) == (0, "clean\n"), done.stderr
+
+
+def test_the_short_path_touches_no_freed_object(tmp_path):
+    variables = build("npu_probe/recording/csrc", tmp_path / "_short_path.so")
+    source = f"""if True:
+        import sys, pytest, npu_probe
+        npu_probe.__path__.insert(0, {str(tmp_path)!r})
+        import npu_probe._short_path
+        assert npu_probe._short_path.__file__.startswith(npu_probe.__path__[0])
+        sys.exit(pytest.main(["-qsx", "tests/recording/test_short_path.py", "-k", "awkward or threads or checkpoint"]))
+    """
+    variables["PYTHONMALLOC"] = "malloc"  # or the sanitizer would not see objects die
+    done = subprocess.run(
+        [sys.executable, "-c", source], env=variables, cwd=ROOT, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -11,6 +11,8 @@ from torch import nn
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from npu_probe.short_path import accelerated, share
+
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,8 +65,13 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+@accelerated
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(version, tensors))
 
 
 def autocast_flags() -> tuple[str, ...]:
@@ -75,6 +82,12 @@ def autocast_flags() -> tuple[str, ...]:
 
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def has_made_an_optimizer(kind: type = torch.optim.Optimizer) -> bool:
+    """Whether one of this class or a subclass was ever made. The first of each class gets hooks around its `step`."""
+    step = vars(kind).get("step")
+    return hasattr(step, "hooked") or any(map(has_made_an_optimizer, type.__subclasses__(kind)))
 
 
 def open_updates(optimizer: object, thread: int | None = None) -> int:
@@ -248,7 +261,7 @@ def is_compiler_graph(module: nn.Module) -> bool:
 
 
 def runs_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or is_compiled_wrapper(module)
+    return module._compiled_call_impl is not None or ("_orig_mod" in module._modules and is_compiled_wrapper(module))
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
@@ -264,3 +277,13 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+# The short path calls these descriptors directly, as looking them up would take longer than the call.
+_TENSOR, _STORAGE = vars(_C.TensorBase), vars(_C.StorageBase)
+share(Tensor=torch.Tensor, Parameter=nn.Parameter, strided=torch.strided, get_version=_TENSOR["_version"])
+share(**{f"get_{name}": _TENSOR[name] for name in ("is_cpu", "is_nested", "layout", "dtype", "shape")})
+share(**{name: _TENSOR[name] for name in ("is_neg", "is_inference", "untyped_storage", "storage_offset", "stride")})
+share(data_ptr=_STORAGE["data_ptr"], nbytes=_STORAGE["nbytes"], is_grad_enabled=torch.is_grad_enabled)
+share(current_node=current_node, next_node_number=next_node_number, node_number_method="_sequence_nr")
+share(LEAF_NODE=LEAF_NODE, call_faithfully=call_faithfully)

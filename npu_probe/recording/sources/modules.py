@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
 from npu_probe.errors import NonFiniteError
-from npu_probe.recording.context import Call, Frame
-from npu_probe.recording.naming import Named, innermost, join, positional_names
+from npu_probe.recording.context import Call, Frame, ThreadState
+from npu_probe.recording.naming import Named, innermost, positional_names
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
@@ -21,10 +22,18 @@ from npu_probe.recording.shims.patches import replace_module_call
 from npu_probe.recording.sources.gradients import GradientEdges, Gradients
 from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.stepping import Stepper
-from npu_probe.recording.values.arguments import Tensors, is_setting, split, split_result, to_json
+from npu_probe.recording.values.arguments import Tensors, add_settings, split_arguments, split_result
 from npu_probe.storage.format import CallLine
 
-Given = list[tuple[int, torch.Tensor, int]]  # a position among a call's inputs, the tensor, and its version then
+
+class OpenCall(msgspec.Struct, gc=False):
+    """What is noted before a module runs, for its records."""
+
+    choice: Choice
+    edges: GradientEdges | None  # None if its backward record is not wanted
+    call: Call | None  # likewise for its forward record
+    writable: dict[int, torch.Tensor]  # its arguments and buffers, by position among the record's inputs
+    versions: list[int]  # of those
 
 
 class ModuleSource:
@@ -77,59 +86,63 @@ class ModuleSource:
         recorder = self._recorder
         recorder.sync_mode()
         if recorder.live and is_first_call:
-            try:
-                with internals.no_torch_function():
-                    for tensor, role, name in recorder.names.constants(innermost(module)):
-                        recorder.values.name_constant(tensor, role, name)
+            with recorder.guarded("listing the parameters"):
+                for tensor, role, name in recorder.names.constants(innermost(module)):
+                    recorder.values.name_constant(tensor, role, name)
+                    if self._watches.wanted:
                         self._watches.watch_constant(tensor, name)
-            except NonFiniteError:
-                raise
-            except Exception as error:
-                recorder.fault("listing the parameters", error)
 
     def record(
         self, original: Any, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Make the call `original(module, *args, **kwargs)`, and record its inputs and results."""
         recorder = self._recorder
         if not recorder.live:
             return original(module, *args, **kwargs)
         thread = recorder.thread()
         caller = thread.frame
         thread.claim_nodes_for(caller)
-        frame = thread.frame = recorder.open_frame(thread, named.path, recomputed=internals.current_node() is not None)
-        frame.module, frame.source = module, recorder.call_sites.caller(ours=2)
-        call = edges = None
-        given: Given = []
+        frame = thread.frame = recorder.open_frame(thread, named.path, internals.current_node() is not None)
+        frame.module, frame.source = module, recorder.call_sites.caller()
+        opened = None
         try:
             with internals.no_torch_function():
-                call, edges = self._before(frame, module, named, args, kwargs, given)
+                opened = self._before(thread, frame, module, named, args, kwargs)
         except Exception as error:
             recorder.fault(f"reading the inputs of module {named.path!r}", error)
         try:
             result = original(module, *args, **kwargs)
-        except BaseException:
-            if call is not None:  # also how non-reentrant checkpointing ends a recomputation
-                call.flags += ("raised",)
-                recorder.emit(call, frame.source, frame.step)
+        except BaseException:  # also how non-reentrant checkpointing ends a recomputation
+            if opened is not None and opened.call is not None:
+                opened.call.flags += ("raised",)
+                recorder.emit(opened.call, frame.source, frame.step)
             raise
         finally:
             thread.claim_nodes_for(frame)
             thread.frame, frame.module = caller, None
-        try:
-            with internals.no_torch_function():
-                self._after(frame, named, call, edges, result, given)
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            recorder.fault(f"reading the results of module {named.path!r}", error)
+        if opened is not None:
+            try:
+                with internals.no_torch_function():
+                    self._after(frame, named, opened, result)
+            except NonFiniteError:
+                raise
+            except Exception as error:
+                recorder.fault(f"reading the results of module {named.path!r}", error)
         return result
 
     def _before(
-        self, frame: Frame, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
-    ) -> tuple[Call | None, GradientEdges | None]:
+        self,
+        thread: ThreadState,
+        frame: Frame,
+        module: nn.Module,
+        named: Named,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> OpenCall | None:
         recorder = self._recorder
-        frame.flags = internals.autocast_flags()
-        flags = frame.flags + ("recomputed",) * frame.recomputed
+        flags = frame.flags = internals.autocast_flags()
+        if frame.recomputed:
+            flags += ("recomputed",)
         if internals.runs_compiled(module):
             flags += ("compiled",)
             hidden = "its submodules and fused operators have records only with the backend 'npu_probe'"
@@ -139,77 +152,58 @@ class ModuleSource:
         wanted = named.always or (self._records_modules and choice.record and not frame.mutes)
         frame.mutes |= named.mutes
         if not wanted:
-            return None, None
+            return None
         frame.id = recorder.next_id()
         if named.argument_names is None:
             named.argument_names = positional_names(module.forward)
-        call: Call = CallLine(frame.id, "module", "forward", named.path, named.op, flags=flags)
-        inputs: Tensors = []
-        for index, argument in enumerate(args):
-            name = named.argument_names[index] if index < len(named.argument_names) else str(index)
-            split(argument, name, inputs, call.arguments)
-        call.keywords = tuple(kwargs)
-        for name, argument in kwargs.items():
-            split(argument, name, inputs, call.arguments)
-        edges = self._gradients.note_inputs(module, inputs) if recorder.wants("backward", frame.root) else None
+        call: Call = CallLine(frame.id, "module", "forward", named.path, named.op)
+        given = split_arguments(named.argument_names, args, kwargs, call.arguments)
+        edges = None
+        if torch.is_grad_enabled() and recorder.wants("backward", frame.root):
+            edges = self._gradients.note_inputs(module, given)
         if not recorder.wants("forward", frame.root):
-            return None, edges
+            return OpenCall(choice, edges, None, {}, [])
         parent = frame.outer and frame.outer.nearest_recorded()
         call.parent = parent.id if parent else None
-        call.call, call.root, call.thread = frame.call, frame.root, recorder.thread().number
-        for path, tensor in inputs:
-            known = recorder.values.read(tensor, "activation", choice)
-            given.append((len(call.inputs), tensor, internals.version(tensor)))
-            call.inputs.append((path, known, known.role, False))
+        call.call, call.root, call.thread = frame.call, frame.root, thread.number
+        call.flags, call.keywords = flags, tuple(kwargs)
+        call.inputs = recorder.values.read_all(given, "activation", choice)
+        writable = {index: tensor for index, (_, tensor) in enumerate(given)}
         parameters, buffers = internals.own_tensors(module)
         for role, tensors in (("parameter", parameters), ("buffer", buffers)):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     if role == "buffer" and not nn.parameter.is_lazy(tensor):
-                        given.append((len(call.inputs), tensor, internals.version(tensor)))
-                    known = recorder.values.read_constant(tensor, role, choice, join(named.path, name))
+                        writable[len(call.inputs)] = tensor
+                    known = recorder.values.read_constant(tensor, role, choice, named.path, name)
                     call.inputs.append((name, known, role, False))
-        attributes = vars(module)
-        if named.attribute_count != len(attributes):
-            named.attribute_count, named.attribute_names = len(attributes), [n for n in attributes if n[0] != "_"]
-        for name in named.attribute_names:
-            attribute = attributes.get(name)
-            as_it_is = type(attribute) is bool or (type(attribute) is int and abs(attribute) < 2**63)
-            if as_it_is or is_setting(attribute):
-                key = f"self.{name}" if name in call.arguments else name
-                call.arguments[key] = attribute if as_it_is else to_json(attribute)
-        return call, edges
+        add_settings(vars(module), call.arguments)
+        return OpenCall(choice, edges, call, writable, internals.versions(writable.values()))
 
-    def _after(
-        self, frame: Frame, named: Named, call: Call | None, edges: GradientEdges | None, result: Any, given: Given
-    ) -> None:
-        if call is None and edges is None:
-            return
-        recorder = self._recorder
-        choice = recorder.selection.choose(named.path, named.op)
-        outputs: Tensors = []
-        split_result(result, outputs, call.returned if call is not None else {})
-        if edges is not None:
-            self._gradients.follow(frame, named.op, choice, edges, outputs)
+    def _after(self, frame: Frame, named: Named, opened: OpenCall, result: Any) -> None:
+        recorder, call = self._recorder, opened.call
+        outputs = split_result(result, call.returned if call is not None else {})
+        if opened.edges is not None:
+            self._gradients.follow(frame, named.op, opened.choice, opened.edges, outputs)
         if call is not None:
-            for path, tensor in outputs:
-                known = recorder.values.read(tensor, "activation", choice, producer=call.id)
-                call.outputs.append((path, known, known.role, False))
-            self._add_writes(call, choice, given, outputs)
-            frame.add_writes(call)
+            call.outputs = recorder.values.read_all(outputs, "activation", opened.choice, call.id)
+            if (versions := internals.versions(opened.writable.values())) != opened.versions:
+                self._add_writes(call, opened, versions, outputs)
+            if frame.writes:
+                frame.add_writes(call)
             recorder.emit(call, frame.source, frame.step)
 
-    def _add_writes(self, call: Call, choice: Choice, given: Given, outputs: Tensors) -> None:
+    def _add_writes(self, call: Call, opened: OpenCall, versions: list[int], outputs: Tensors) -> None:
         """Inputs and buffers that the call changed in place are results too."""
-        changed = {index for index, tensor, version in given if internals.version(tensor) != version}
-        if not changed:
-            return
+        changed = {
+            index for index, old, new in zip(opened.writable, opened.versions, versions, strict=True) if old != new
+        }
         # Batch norm bumps only the version of its counter.
         every_buffer = any(call.inputs[index][2] == "buffer" for index in changed)
-        for index, tensor, _ in given:
+        for index, tensor in opened.writable.items():
             path, before, role, _ = call.inputs[index]
             if index in changed or (every_buffer and role == "buffer"):
                 call.inputs[index] = (path, before, role, True)
                 if not any(tensor is output for _, output in outputs):
-                    after = self._recorder.values.read(tensor, role, choice, producer=call.id, doubt=True)
+                    after = self._recorder.values.read(tensor, role, opened.choice, call.id, doubt=True)
                     call.outputs.append((path, after, role, True))

@@ -6,6 +6,7 @@ import torch
 
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.indexed_writes import READERS
+from npu_probe.short_path import share, with_shared_slots
 
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
@@ -47,8 +48,15 @@ OTHER_FORMULA_NODES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "Ma
 _OTHER_FORMULA_OPS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_svdvals", "linalg_eigvalsh"}
 
 
+@with_shared_slots
 class OpFacts:
     """The defaults fit any callable, such as a higher-order operator, which has no schema."""
+
+    __slots__ = (
+        "allocates", "argument_names", "collective", "flags", "glanced", "ignored", "is_custom", "is_functional",
+        "is_plain", "is_simple", "is_transfer", "is_view", "kept_results", "kernel", "name", "op", "overwritten",
+        "resizes", "tracks_versions", "undefined_results", "waits", "writes_part", "written",
+    )  # fmt: skip
 
     def __init__(self, op: Any) -> None:
         self.kernel = internals.kernel_of(op)
@@ -70,6 +78,17 @@ class OpFacts:
         if isinstance(op, internals.OpOverload):
             self._read_schema(op)
             self._read_distributed(*internals.schema_of(op).name.split("::"))
+        # It only reads its arguments, and returns new tensors or views.
+        self.is_plain = not (
+            self.is_custom
+            or self.ignored
+            or self.collective
+            or self.written
+            or self.allocates
+            or self.resizes
+            or self.undefined_results
+            or "intrusive" in self.flags
+        )
 
     def _read_distributed(self, namespace: str, name: str) -> None:
         if (namespace, name) == ("fsdp", "all_gather_copy_in"):  # it fills this rank's slice of an empty buffer
@@ -122,6 +141,7 @@ class OpFacts:
 
 
 _facts: dict[int, OpFacts] = {}  # by `id`, because an operator's own hash is a Python method
+share(known_facts=_facts, OTHER_FORMULA_NODES=OTHER_FORMULA_NODES)
 
 
 def facts_of(op: Any) -> OpFacts:

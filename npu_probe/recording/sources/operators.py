@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import msgspec
@@ -23,10 +24,12 @@ from npu_probe.recording.values.arguments import Tensors, split
 from npu_probe.recording.values.edges import Edges
 from npu_probe.recording.values.memory import Known, geometry_of
 from npu_probe.recording.values.readable import has_storage
+from npu_probe.short_path import accelerated, share, with_shared_slots
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 
 _DETACH = "aten.detach.default"
+share(is_planning_shards=distributed.is_planning_shards)
 
 
 class OpenCall(msgspec.Struct, gc=False):
@@ -43,8 +46,11 @@ class OpenCall(msgspec.Struct, gc=False):
     read_only: Sequence[tuple[int, torch.Tensor, str]] = ()  # of a custom operator: position, input and fingerprint
 
 
+@with_shared_slots
 class OperatorMode(internals.TorchDispatchMode):
     supports_higher_order_operators = True
+
+    __slots__ = ("_checks", "_collectives", "_has_met_shards", "_kernels", "_only_records", "_recorder", "_watches")
 
     def __init__(self, recorder: Recorder, watches: Watches) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -54,6 +60,7 @@ class OperatorMode(internals.TorchDispatchMode):
         self._collectives = Collectives()
         self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
         self._checks = Checks(recorder) if recorder.config.task == "check" else None
+        self._only_records = recorder.sees_operators and self._kernels is None and self._checks is None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -67,6 +74,10 @@ class OperatorMode(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        return self._dispatch(func, types, args, kwargs)
+
+    @accelerated
+    def _dispatch(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         kwargs = kwargs or {}
         facts = facts_of(func)
         recorder = self._recorder
@@ -77,10 +88,8 @@ class OperatorMode(internals.TorchDispatchMode):
         if recorder.live and not facts.ignored and not (self._has_met_shards and distributed.is_planning_shards()):
             try:
                 opened = self._before(facts, args, kwargs)
-            except NonFiniteError:  # of a watch
-                raise
             except Exception as error:
-                recorder.fault(f"reading the inputs of {facts.name}", error)
+                self._report_fault(facts, False, error)
         try:
             if facts.is_functional and opened is not None and _is_on_host(args[0]):
                 catcher = distributed.WorkCatcher()  # type: ignore[no-untyped-call]
@@ -93,8 +102,7 @@ class OperatorMode(internals.TorchDispatchMode):
                 result = internals.call_faithfully(facts.kernel, args, kwargs, facts.tracks_versions)
         except BaseException:
             if opened is not None and opened.call is not None:
-                opened.call.flags += ("raised",)
-                recorder.emit(opened.call, opened.source, opened.step)
+                self._mark_raised(opened.call, opened.source, opened.step)
             raise
         if facts.waits:
             recorder.values.arrivals.waited_for(args[0])
@@ -113,18 +121,23 @@ class OperatorMode(internals.TorchDispatchMode):
                     stage.note_writes(written)
                 if opened.watching is not None:
                     self._watches.after(opened.watching, _tensors_in(result), work)
-            except NonFiniteError:
-                raise
             except Exception as error:
-                recorder.fault(f"reading the results of {facts.name}", error)
+                self._report_fault(facts, True, error)
         return result
+
+    def _report_fault(self, facts: OpFacts, has_run: bool, error: BaseException) -> None:
+        if isinstance(error, NonFiniteError) or not isinstance(error, Exception):
+            raise error
+        self._recorder.fault(f"reading the {'results' if has_run else 'inputs'} of {facts.name}", error)
+
+    def _mark_raised(self, call: Call, source: Source | None, step: int) -> None:
+        call.flags += ("raised",)
+        self._recorder.emit(call, source, step)
 
     def _before(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall:
         recorder = self._recorder
         thread = recorder.thread()
         call, source, muted = self._locate(facts, thread)
-        muted |= thread.in_kernel
-        muted = muted or (thread.frame is None and distributed.is_arranging_buckets(sys._getframe(1).f_back))
         choice = recorder.selection.choose(call.module, call.op)
         wanted = choice.record and recorder.sees_operators and not muted and recorder.wants(call.phase, call.root)
         role = "gradient" if call.phase == "backward" else "activation"
@@ -137,18 +150,8 @@ class OperatorMode(internals.TorchDispatchMode):
             launch = self._collectives.begin(facts, args, kwargs)
             call.collective, overwritten = launch.collective, launch.overwritten
             arguments = tuple(launch.arguments.items())
-        only_reads = wanted and not (facts.written or facts.is_custom or arrivals.flights or launch)
         read_only: list[tuple[int, torch.Tensor, str]] = []
         for name, argument in arguments:
-            if only_reads:  # the common signatures need no flattening
-                kind = type(argument)
-                if kind is torch.Tensor or kind is torch.nn.Parameter:
-                    known = (values.glance if name in facts.glanced else values.read)(argument, role, choice)
-                    call.inputs.append((name, known, known.role, False))
-                    continue
-                if kind is int or kind is bool:
-                    call.arguments[name] = argument
-                    continue
             writes = name in facts.written
             may_be_in_flight = arrivals.flights and (writes or name not in facts.glanced)
             if not (wanted or writes or may_be_in_flight):
@@ -190,13 +193,13 @@ class OperatorMode(internals.TorchDispatchMode):
         return values.glance(tensor, role, choice) if glanced else values.read(tensor, role, choice)
 
     def _locate(self, facts: OpFacts, thread: ThreadState) -> tuple[Call, Source | None, bool]:
-        """Begin a record: the phase, module and source line of the call, and whether its module is muted."""
+        """Begin a record: the phase, module and source line of the call, and whether it is muted."""
         recorder = self._recorder
         call: Call = CallLine(recorder.next_id(), "op", "forward", "", facts.name, flags=facts.flags)
         call.thread = thread.number
         frame, node = thread.frame, internals.current_node()
         if node is None or (frame is not None and frame.recomputed) or _is_recomputing(recorder):
-            source = recorder.call_sites.caller(ours=3)
+            source = recorder.call_sites.caller()
             call.root = recorder.root
             if node is not None:
                 call.flags += ("recomputed",)
@@ -217,13 +220,14 @@ class OperatorMode(internals.TorchDispatchMode):
             call.module, call.call, call.root = frame.path, frame.call, frame.root
             call.flags += frame.flags
         if internals.next_node_number() != thread.next_node:
-            thread.claim_new_nodes(Origin(frame, call.id, source, call.root))
+            thread.claim_new_nodes(frame, call.id, source, call.root)
         if call.flags and "intrusive" in call.flags:
             what = call.node or call.op
             recorder.note(
                 f"Under L1 and mix, torch computes {what} by another formula, which may change its last bits."
             )
-        return call, source, frame is not None and frame.mutes
+        muted = thread.in_kernel or (frame is not None and frame.mutes)
+        return call, source, muted or (thread.frame is None and distributed.is_arranging_buckets(_calling_frame()))
 
     def _after(
         self, facts: OpFacts, opened: OpenCall, result: Any, args: Sequence[Any], kwargs: dict[str, Any]
@@ -317,6 +321,14 @@ class OperatorMode(internals.TorchDispatchMode):
             values.arrivals.listen(flight)
         if call is not None:
             self._recorder.emit(call, opened.source, opened.step)
+
+
+def _calling_frame() -> FrameType | None:
+    """The frame that has called the operator."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame
 
 
 def _tensors_in(nest: Any) -> list[torch.Tensor]:

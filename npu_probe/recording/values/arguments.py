@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from npu_probe.recording.shims import internals
+from npu_probe.short_path import accelerated, share
 from npu_probe.storage.format import encode_float
 
 Tensors = list[tuple[str, torch.Tensor]]
@@ -22,9 +23,12 @@ _ARRAY_TYPES = "?bBhHiIlLqefdFD"  # those that torch has too
 _INTEGER = {int}
 _SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES = (list, tuple)
+_MOST_OPAQUE_TYPES = 256
+_opaque_types: dict[type, str] = {}  # such as a cache or a configuration, and what stands for them
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
 
 
+@accelerated
 def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: int = 0) -> None:
     kind = type(item)
     if kind is torch.Tensor:
@@ -33,6 +37,8 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
         plain[path] = item
     elif kind is list and len(item) <= _LONGEST_LIST and _INTEGER.issuperset(map(type, item)) and item:  # a shape
         plain[path] = item.copy()
+    elif kind in _opaque_types:
+        plain[path] = _opaque_types[kind]
     elif isinstance(item, torch.Tensor):
         tensors.append((path, item))
     elif is_plain(item) or depth == DEEPEST:
@@ -51,7 +57,10 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
         for field in dataclasses.fields(item):
             split(getattr(item, field.name, None), f"{path}.{field.name}", tensors, plain, depth + 1)
     else:
-        plain[path] = to_json(item)
+        text = plain[path] = to_json(item)
+        depends_on_item = isinstance(item, np.ndarray | type) or item.__class__ is not kind
+        if text == f"<{kind.__name__}>" and not depends_on_item and len(_opaque_types) < _MOST_OPAQUE_TYPES:
+            _opaque_types[kind] = text
 
 
 def keep_all(plain: dict[str, Any], members: Iterable[tuple[str, Any]]) -> None:
@@ -62,12 +71,39 @@ def keep_all(plain: dict[str, Any], members: Iterable[tuple[str, Any]]) -> None:
         plain[path] = member
 
 
-def split_result(result: Any, tensors: Tensors, plain: dict[str, Any]) -> None:
-    """A result with no tensor in sight may keep them in its attributes, as a distribution does."""
+@accelerated
+def split_arguments(
+    names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], plain: dict[str, Any]
+) -> Tensors:
+    """The tensors among a call's arguments. The rest goes into `plain`. A position beyond `names` is its own name."""
+    tensors: Tensors = []
+    for index, argument in enumerate(args):
+        split(argument, names[index] if index < len(names) else str(index), tensors, plain)
+    for name, argument in kwargs.items():
+        split(argument, name, tensors, plain)
+    return tensors
+
+
+def split_result(result: Any, plain: dict[str, Any]) -> Tensors:
+    """Likewise for a result. One with no tensor in sight may keep them in its attributes, as a distribution does."""
+    tensors: Tensors = []
     split(result, "output", tensors, plain)
-    attributes = getattr(result, "__dict__", None)
-    if not tensors and isinstance(attributes, dict):
+    if not tensors and isinstance(attributes := getattr(result, "__dict__", None), dict):
         split(attributes, "output", tensors, {})
+    return tensors
+
+
+@accelerated
+def add_settings(attributes: dict[str, Any], plain: dict[str, Any]) -> None:
+    """Add a module's public attributes that are settings to the plain arguments of its call."""
+    for name, attribute in attributes.copy().items():
+        if name[0] != "_":
+            _add_setting(name, attribute, plain)
+
+
+def _add_setting(name: str, attribute: Any, plain: dict[str, Any]) -> None:
+    if is_setting(attribute):
+        plain[f"self.{name}" if name in plain else name] = to_json(attribute)
 
 
 def _from_array(array: "np.ndarray[Any, Any]") -> torch.Tensor:
@@ -127,3 +163,6 @@ def to_json(item: Any) -> Any:
 
 def _shortened(start: str, whole: Any) -> str:
     return f"{start}... ({len(whole)} in all, hash {xxhash.xxh3_64_hexdigest(ascii(whole).encode())})"
+
+
+share(longest_list=_LONGEST_LIST, opaque_types=_opaque_types, add_setting=_add_setting)

@@ -18,6 +18,7 @@ from npu_probe.recording.shims import distributed, internals, patches
 from npu_probe.recording.values.measuring import Meter
 from npu_probe.recording.values.memory import Known, byte_range, geometry_of
 from npu_probe.recording.values.readable import has_storage
+from npu_probe.short_path import with_shared_slots
 
 _GRACE_SECONDS = 1.0  # the longest that the end of a step waits for results on the CPU, all together
 
@@ -51,7 +52,10 @@ class Flight:
         return self.may_poll and not self.on_host and work is not None and bool(work.is_completed())
 
 
+@with_shared_slots
 class Arrivals:
+    __slots__ = ("_arrived", "_meter", "_undo", "flights", "may_poll")
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self.flights: dict[Flight, None] = {}

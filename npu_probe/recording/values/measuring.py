@@ -11,6 +11,7 @@ from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.memory import Geometry, Known, byte_range
 from npu_probe.recording.values.readable import FREED
+from npu_probe.short_path import share, with_shared_slots
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.writer import Unfinished
@@ -37,7 +38,10 @@ class Sink(Protocol):
     def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot: ...
 
 
+@with_shared_slots
 class Meter:
+    __slots__ = ("_max_tensor_bytes", "_structure_only", "_writer", "next_id", "note", "saw_complex")
+
     def __init__(
         self, config: Config, writer: Sink, note: Callable[[str], None], next_id: Callable[[], int] | None = None
     ) -> None:
@@ -64,7 +68,10 @@ class Meter:
         self._writer.put(known.line)
         return known
 
-    def measure(self, known: Known, tensor: torch.Tensor, choice: Choice) -> Known:
+    def measure(
+        self, known: Known, tensor: torch.Tensor, choice: Choice, summary: Summary | PendingSummary | None = None
+    ) -> Known:
+        """Queue the value with its summary, which the caller may have already, and with its bytes if chosen."""
         line = known.line
         if self._structure_only:
             return self.unmeasured(known, fmt.SKIPPED, "the task is 'structure'")
@@ -72,7 +79,7 @@ class Meter:
         if size > self._max_tensor_bytes and known.role != "parameter" and not choice.any_size:
             return self.unmeasured(known, fmt.SKIPPED, "larger than max_tensor_bytes, and not named by `tensors`")
         try:
-            summary = self._summarize(tensor, line)
+            summary = summary or self._summarize(tensor, line)
             copy = self._snapshot(tensor, size) if choice.save and not known.saved else None
         except BufferError:
             return self.unmeasured(known, fmt.SKIPPED, FREED)
@@ -119,3 +126,6 @@ class Meter:
             return self._writer.take_snapshot(size, lambda: snapshot(tensor))
         with internals.unobserved():
             return self._writer.take_snapshot(size, lambda: snapshot(tensor))
+
+
+share(dtypes={dtype: (kind, dtype.itemsize, _REAL_DTYPE_NAMES[dtype]) for dtype, kind in native.KINDS.items()})

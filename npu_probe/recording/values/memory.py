@@ -6,13 +6,14 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Callable
+from types import MethodType
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from npu_probe.short_path import share, with_shared_slots
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.geometry import extent, footprint, is_dense, walk
 
@@ -23,6 +24,7 @@ _MOST_SCANNED_VALUES = 16  # a storage with more gets an index
 _start = operator.itemgetter(0)
 
 
+@with_shared_slots
 class Known:
     """A value that is in the dump. The writer replaces this object by its `id`."""
 
@@ -143,6 +145,7 @@ class RangeIndex:
                     bisect.insort(ranges, (start, end, geometry), key=_start)
 
 
+@with_shared_slots
 class Memory:
     __slots__ = ("epoch", "index", "names", "reference", "role", "unwritten", "values", "writer", "written_before")
 
@@ -178,10 +181,14 @@ class Memory:
                 self.unwritten = None
 
 
+@with_shared_slots
 class Memories:
+    __slots__ = ("_by_id", "_epoch", "_forget")
+
     def __init__(self) -> None:
         self._by_id: dict[int, Memory] = {}
         self._epoch = 0
+        self._forget = self._by_id.pop
 
     def forget_values(self) -> None:
         self._epoch += 1
@@ -197,7 +204,8 @@ class Memories:
         key = id(storage)  # torch keeps a storage's Python object alive as long as the storage
         memory = self._by_id.get(key)
         if memory is None:
-            memory = self._by_id.setdefault(key, Memory(weakref.ref(storage, self._remover(key)), self._epoch))
+            remover = MethodType(self._forget, key)  # `pop(key, reference)`, with no Python frame
+            memory = self._by_id.setdefault(key, Memory(weakref.ref(storage, remover), self._epoch))
         return memory if memory.epoch == self._epoch else self.refreshed(memory)
 
     def refreshed(self, memory: Memory) -> Memory:
@@ -208,5 +216,6 @@ class Memories:
             memory.values = {}
         return memory
 
-    def _remover(self, key: int) -> Callable[[object], object]:
-        return lambda _: self._by_id.pop(key, None)
+
+share(blank_known=Known(ValueLine(0, (), "", ""), ""), blank_memory=Memory(weakref.ref(Memory), 0))
+share(MethodType=MethodType, relation=relation, byte_range=byte_range)

@@ -10,6 +10,7 @@ import torch
 
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
+from npu_probe.recording.values.arguments import Tensors
 from npu_probe.recording.values.arrivals import Arrivals, Flight
 from npu_probe.recording.values.measuring import Meter
 from npu_probe.recording.values.memory import (
@@ -23,8 +24,11 @@ from npu_probe.recording.values.memory import (
     relation,
 )
 from npu_probe.recording.values.readable import FREED, Readable, is_ordinary, make_readable, shape_of
+from npu_probe.short_path import accelerated, share, with_shared_slots
 from npu_probe.storage import format as fmt
+from npu_probe.storage.format import Port
 from npu_probe.storage.geometry import extent, is_dense
+from npu_probe.summary import native
 from npu_probe.summary.layout import has_host_memory
 
 _WHOLLY_SAMPLED = 4096
@@ -53,8 +57,12 @@ class Place:
         return byte_range(geometry)[1] <= self.size or 0 in geometry[1]
 
 
+@with_shared_slots
 class Values:
-    def __init__(self, meter: Meter, sees_writes: bool) -> None:
+    __slots__ = ("_has_short_path", "_sees_writes", "all_ordinary", "arrivals", "forget", "memories", "meter")
+
+    def __init__(self, meter: Meter, sees_writes: bool, has_short_path: bool = False) -> None:
+        self._has_short_path = has_short_path and native.AVAILABLE
         self.meter = meter
         self.memories = Memories()
         self._sees_writes = sees_writes
@@ -73,6 +81,7 @@ class Values:
         place = self._place(tensor)
         return place.memory.names.get(place.geometry[0]) if isinstance(place, Place) else None
 
+    @accelerated
     def read(
         self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None, doubt: bool = False
     ) -> Known:
@@ -81,6 +90,12 @@ class Values:
         A module names itself as `producer` of whatever is new in its result. With `doubt`, a constant is checked too.
         """
         return self._read(tensor, self._place(tensor), role, choice, producer, doubt)
+
+    @accelerated
+    def read_all(self, tensors: Tensors, role: str, choice: Choice, producer: int | None = None) -> list[Port[Known]]:
+        """The values that a call reads, as its ports."""
+        values = ((path, self.read(tensor, role, choice, producer)) for path, tensor in tensors)
+        return [(path, known, known.role, False) for path, known in values]
 
     def read_apart(
         self, tensor: torch.Tensor, role: str, choice: Choice, producer: int | None = None, status: str = fmt.MEASURED
@@ -106,10 +121,11 @@ class Values:
         unwritten = place.memory.unwritten if isinstance(place, Place) else None
         return unwritten is not None and not unwritten.covers(geometry_of(tensor))
 
-    def read_constant(self, tensor: torch.Tensor, role: str, choice: Choice, name: str) -> Known:
+    @accelerated
+    def read_constant(self, tensor: torch.Tensor, role: str, choice: Choice, module_path: str, name: str) -> Known:
         """Name a parameter or buffer, and read it."""
         place = self._place(tensor)
-        _name(place, role, name)
+        _name(place, role, f"{module_path}.{name}" if module_path else name)
         return self._read(tensor, place, role, choice, None, False)
 
     def _read(
@@ -160,6 +176,7 @@ class Values:
             return known
         return self._read_again(place, known, status, choice, producer)
 
+    @accelerated
     def glance(self, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
         """The value that a call refers to without reading it all, such as the input of a view operator."""
         place = self._place(tensor)
@@ -178,6 +195,7 @@ class Values:
         """What a call is about to overwrite without reading it."""
         return self.meter.unmeasured(self._describe_any(tensor, role), fmt.DESTINATION)
 
+    @accelerated
     def produce(self, tensor: torch.Tensor, role: str, choice: Choice, producer: int) -> Known:
         place = self._place(tensor)
         if not isinstance(place, Place):
@@ -231,6 +249,7 @@ class Values:
             return self.meter.unmeasured(self._describe_any(tensor, role), fmt.UNINITIALISED)
         return self._unread(place, role, fmt.UNINITIALISED, producer)
 
+    @accelerated
     def view(self, tensor: torch.Tensor, viewed: Known, role: str, choice: Choice, producer: int) -> Known:
         """The result of a view operator, which some of them copy after all."""
         place = self._place(tensor)
@@ -403,3 +422,6 @@ def _name(place: Place | Readable, role: str, name: str) -> None:
 def _is_parameter(tensor: torch.Tensor) -> bool:
     kind = type(tensor)  # `isinstance` alone would run Parameter's metaclass, which is Python
     return kind is torch.nn.Parameter or (kind is not torch.Tensor and isinstance(tensor, torch.nn.Parameter))
+
+
+share(sampled=_sampled, base_check_factor=_BASE_CHECK_FACTOR)

@@ -17,7 +17,7 @@
 #define MASK_BELOW (-60000.0f)
 #define MASK_ABOVE 0x1p100f
 #define MAX_DIMS 64
-#define MAX_LANES 8
+#define MAX_LANES 8 /* of the passes that keep a set of the sketch's sums for each lane */
 #define GOLDEN 0x9E3779B97F4A7C15ull
 
 #define ALIGNED __attribute__((aligned(64)))
@@ -25,7 +25,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* In the order of _KINDS in native.py. */
+/* In the order of KINDS in native.py. */
 typedef enum { F32, BF16, F16, F64, BOOL, U8, I8, U16, I16, U32, I32, U64, I64, KIND_COUNT } Kind;
 
 enum { DRAW_KEY = 1, DRAW_ROW_SIGNS, DRAW_ROW_SHUFFLE, DRAW_PAGE_SIGNS, DRAW_PAGE_SHUFFLE };
@@ -71,13 +71,14 @@ typedef struct {
     Census (*separate)(const float *x, size_t n, float *kept, float *masks, char *left_out);
     void (*sketch)(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t lines);
     void (*fold)(float *partial, uint64_t page, double *sketch);
+    void (*transpose)(char *to, size_t to_stride, const char *from, ptrdiff_t from_stride); /* 16 x 16 words; optional */
 } Passes;
 
 #define MASK_SCALE 0x1p-74f /* `separate` scales masks by this, so that float holds their squares */
 
 extern const Passes portable_passes;
 #ifdef __x86_64__
-extern const Passes avx2_passes;
+extern const Passes avx2_passes, avx512_passes;
 #endif
 
 /* A strided tensor. Strides are in bytes. */
@@ -92,7 +93,7 @@ typedef struct {
 typedef void (*Sink)(void *state, const char *data, size_t count);
 
 /* Returns -1 when out of memory. */
-int walk(Layout *layout, Sink sink, void *state);
+int walk(const Passes *passes, Layout *layout, Sink sink, void *state);
 
 typedef struct {
     uint64_t fingerprint, left_out;

@@ -172,28 +172,35 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     Output output = {PyByteArray_AsString(bytes), layout.width};
     prefer_huge_pages(output.next, layout.count * layout.width);
     PyThreadState *thread = release(&layout);
-    status = walk(&layout, append, &output);
+    status = walk(passes, &layout, append, &output);
     reacquire(thread);
     if (status == 0) return bytes;
     Py_DECREF(bytes);
     return PyErr_NoMemory();
 }
 
-static const char *choose_passes(int portable) {
+/* Takes the best instruction set that the processor has, up to the named one. */
+static const char *choose_passes(PyObject *most) {
+    passes = &portable_passes;
+    if (!PyUnicode_CompareWithASCIIString(most, "portable")) return "portable";
 #ifdef __x86_64__
     /* Every processor with AVX2 has F16C, which older compilers cannot ask about. */
-    if (!portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        passes = &avx2_passes;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
+    passes = &avx2_passes;
+    /* VBMI leaves out Skylake and Cascade Lake, where 512-bit code lowers the clock for the model's own code too. */
+    if (!PyUnicode_CompareWithASCIIString(most, "avx2") || !__builtin_cpu_supports("avx512vbmi") ||
+        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl"))
         return "avx2";
-    }
-#endif
-    (void)portable;
-    passes = &portable_passes;
+    passes = &avx512_passes;
+    return "avx512";
+#else
     return "portable";
+#endif
 }
 
-static PyObject *py_select(PyObject *Py_UNUSED(module), PyObject *portable) {
-    return PyUnicode_FromString(choose_passes(portable == Py_True));
+static PyObject *py_select(PyObject *Py_UNUSED(module), PyObject *most) {
+    if (!PyUnicode_Check(most)) return PyErr_Format(PyExc_TypeError, "expected the name of an instruction set");
+    return PyUnicode_FromString(choose_passes(most));
 }
 
 static PyMethodDef methods[] = {

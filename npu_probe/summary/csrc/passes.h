@@ -1,5 +1,6 @@
 /* The loops over one tile. The including file defines LANES, PASSES, the types `floats` and `ints`, and
- * lesser, greater, multiply_add, hash_words and widen_halves. */
+ * lesser, greater, multiply_add, hash_words and widen_halves. It may define TRANSPOSE, and OWN_SKETCH if it has
+ * `sketch` and `fold`. */
 #include <math.h>
 #include <string.h>
 
@@ -52,14 +53,13 @@ static void widen(const char *restrict data, size_t n, Kind kind, float *restric
 
 /* A NaN shows in `squares`; `min` and `max` then mean nothing. Prefetches 2 * n bytes at `ahead`, if given. */
 static Moments moments(const float *x, size_t n, const char *ahead) {
-    Moments m = {INFINITY, -INFINITY, 0, 0};
     floats low = splat(INFINITY), high = -low, sum = {0}, squares = {0};
     size_t i = 0, whole = n - n % (4 * LANES);
     while (i < whole) {
         /* Short runs keep the rounding of float sums near one unit, even for a constant tensor. */
         floats s = {0}, q0 = {0}, q1 = {0}, q2 = {0}, q3 = {0};
         for (size_t stop = MIN(whole, i + 64 * LANES); i < stop; i += 4 * LANES) {
-            if (ahead) __builtin_prefetch(ahead + 2 * i);
+            for (size_t at = 0; ahead && at < 8 * LANES; at += 64) __builtin_prefetch(ahead + 2 * i + at);
             floats a = load(x + i), b = load(x + i + LANES), c = load(x + i + 2 * LANES), d = load(x + i + 3 * LANES);
             low = lesser(low, lesser(lesser(a, b), lesser(c, d)));
             high = greater(high, greater(greater(a, b), greater(c, d)));
@@ -72,12 +72,16 @@ static Moments moments(const float *x, size_t n, const char *ahead) {
         sum += s;
         squares += (q0 + q1) + (q2 + q3);
     }
-    for (int lane = 0; lane < LANES; lane++) {
-        m.min = MIN(m.min, low[lane]);
-        m.max = MAX(m.max, high[lane]);
-        m.sum += sum[lane];
-        m.squares += squares[lane];
-    }
+    Moments lanes[LANES];
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = (Moments){low[lane], high[lane], sum[lane], squares[lane]};
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2) /* as a tree: a chain would take a third of the tile's time */
+#pragma GCC unroll 8
+        for (int lane = 0; lane < half; lane++) {
+            Moments a = lanes[lane], b = lanes[lane + half];
+            lanes[lane] = (Moments){MIN(a.min, b.min), MAX(a.max, b.max), a.sum + b.sum, a.squares + b.squares};
+        }
+    Moments m = lanes[0];
     for (; i < n; i++) {
         m.min = MIN(m.min, x[i]);
         m.max = MAX(m.max, x[i]);
@@ -124,6 +128,7 @@ static Census separate(const float *restrict x, size_t n, float *restrict kept, 
     return census;
 }
 
+#ifndef OWN_SKETCH
 /* Lane shuffles are slow, so rows that need the same one share a set of sums, which `fold` shuffles once. */
 INLINE void sketch_row(const float *x, size_t row, float *partial) {
     uint64_t signs = tables.row_signs[row];
@@ -167,5 +172,10 @@ static void fold(float *partial, uint64_t page, double *total) {
     }
     memset(partial, 0, LANES * BUCKETS * sizeof *partial);
 }
+#endif
 
-const Passes PASSES = {hash, widen, moments, separate, sketch, fold};
+#ifndef TRANSPOSE
+#define TRANSPOSE NULL
+#endif
+
+const Passes PASSES = {hash, widen, moments, separate, sketch, fold, TRANSPOSE};

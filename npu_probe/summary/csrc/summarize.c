@@ -51,7 +51,7 @@ INLINE uint64_t digest(const Hash *hash, size_t count) { return mix(hash->sum + 
 
 int fingerprint(const Passes *passes, Layout *layout, uint64_t *result) {
     Hash hash = {passes, layout->width, 0, 0};
-    int status = walk(layout, hash_elements, &hash);
+    int status = walk(passes, layout, hash_elements, &hash);
     *result = digest(&hash, layout->count);
     return status;
 }
@@ -213,7 +213,7 @@ int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result) {
         .min = INFINITY,
         .max = -INFINITY,
     };
-    if (walk(layout, add_elements, &t) < 0) return -1;
+    if (walk(passes, layout, add_elements, &t) < 0) return -1;
     if (t.seen % PAGE) passes->fold(t.partial, t.seen / PAGE, t.sketch);
 
     double finite = (double)((int64_t)t.seen - t.nan - t.inf);

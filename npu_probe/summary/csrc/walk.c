@@ -11,6 +11,7 @@
 
 /* Collects runs of any length into whole tiles. */
 typedef struct {
+    const Passes *passes;
     Sink sink;
     void *state;
     size_t width, held;
@@ -49,6 +50,28 @@ static void collect(Collector *c, const char *data, ptrdiff_t stride, size_t cou
         }
         data += (ptrdiff_t)n * stride;
         count -= n;
+    }
+}
+
+/* Such as a head of attention, or half of one. Calling `collect` for each would take longer than the copy. */
+static int is_short_row(const Layout *l) {
+    size_t bytes = (size_t)l->shape[l->dims - 1] * l->width;
+    return bytes % 32 == 0 && bytes <= 8 * CACHE_LINE;
+}
+
+static void collect_rows(Collector *c, const char *data, ptrdiff_t stride, size_t rows, size_t length) {
+    size_t bytes = length * c->width;
+    while (rows) {
+        size_t n = MIN(rows - 1, (TILE - 1 - c->held) / length); /* the last one may fill the tile */
+        char *to = c->tile + c->held * c->width;
+        for (size_t row = 0; row < n; row++, data += stride)
+            for (size_t at = 0; at < bytes; at += 32, to += 32) {
+                memcpy(to, data + at, 32);
+                __asm__ volatile(""); /* or the compiler makes one call of memcpy out of this loop */
+            }
+        c->held += n * length;
+        collect(c, data, (ptrdiff_t)c->width, length);
+        if (rows -= n + 1) data += stride;
     }
 }
 
@@ -92,8 +115,8 @@ INLINE void transpose_square(char *to, size_t to_stride, const char *from, ptrdi
 }
 
 /* Copies rows x columns elements whose rows are adjacent in `from`, a cache line of each row at a time. */
-INLINE void transpose(char *to, size_t pitch, const char *from, ptrdiff_t stride, size_t rows, size_t columns,
-                      size_t width) {
+INLINE void transpose(const Passes *passes, char *to, size_t pitch, const char *from, ptrdiff_t stride, size_t rows,
+                      size_t columns, size_t width) {
     size_t side = 16 / width, band = CACHE_LINE / width;
     for (size_t first = 0; first < columns; first += band) {
         size_t n = MIN(band, columns - first), row = 0;
@@ -101,6 +124,8 @@ INLINE void transpose(char *to, size_t pitch, const char *from, ptrdiff_t stride
         char *target = to + first * width;
         for (size_t column = band; column < MIN(2 * band, columns - first); column++)
             __builtin_prefetch(source + (ptrdiff_t)column * stride);
+        if (width == 4 && n == band && passes->transpose)
+            for (; row + band <= rows; row += band) passes->transpose(target + row * pitch, pitch, source + row * width, stride);
         if ((width == 2 || width == 4) && n % side == 0)
             for (; row + side <= rows; row += side)
                 for (size_t column = 0; column < n; column += side)
@@ -129,7 +154,7 @@ static int walk_panels(const Layout *l, int dense, size_t slice, Collector *c) {
             const char *from = data + first * width;
             char *to = panel;
             do {
-                FOR_WIDTH(width, transpose(to, pitch, from, l->stride[last], rows, columns, W))
+                FOR_WIDTH(width, transpose(c->passes, to, pitch, from, l->stride[last], rows, columns, W))
                 to += columns * width;
             } while (advance(l, dense + 1, last, index, &from));
             for (size_t row = 0, run = gap ? 1 : rows; row < rows; row += run)
@@ -154,8 +179,9 @@ static void simplify(Layout *l) {
     l->dims = dims;
 }
 
-static int walk_strided(const Layout *l, Sink sink, void *state) {
+static int walk_strided(const Passes *passes, const Layout *l, Sink sink, void *state) {
     Collector c;
+    c.passes = passes;
     c.sink = sink;
     c.state = state;
     c.width = l->width;
@@ -166,6 +192,11 @@ static int walk_strided(const Layout *l, Sink sink, void *state) {
     if (dense >= 0 && dense < last && l->stride[last] != 0 &&
         slice * MIN(CACHE_LINE, (size_t)l->shape[dense] * l->width) <= MAX_PANEL_BYTES) {
         if (walk_panels(l, dense, slice, &c) < 0) return -1;
+    } else if (last > 0 && dense == last && is_short_row(l)) {
+        ptrdiff_t index[MAX_DIMS] = {0};
+        const char *data = l->data;
+        do collect_rows(&c, data, l->stride[last - 1], (size_t)l->shape[last - 1], (size_t)l->shape[last]);
+        while (advance(l, 0, last - 1, index, &data));
     } else {
         ptrdiff_t index[MAX_DIMS] = {0};
         const char *data = l->data;
@@ -176,11 +207,11 @@ static int walk_strided(const Layout *l, Sink sink, void *state) {
     return 0;
 }
 
-int walk(Layout *layout, Sink sink, void *state) {
+int walk(const Passes *passes, Layout *layout, Sink sink, void *state) {
     if (!layout->count) return 0;
     simplify(layout);
     if (layout->dims > 1 || (layout->dims == 1 && layout->stride[0] != (ptrdiff_t)layout->width))
-        return walk_strided(layout, sink, state);
+        return walk_strided(passes, layout, sink, state);
     sink(state, layout->data, layout->count);
     return 0;
 }

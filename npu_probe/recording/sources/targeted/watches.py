@@ -16,6 +16,7 @@ from npu_probe.recording.selection import Choice, matches, names_call
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.targeted.region import Region, Window, region_of
 from npu_probe.recording.values.memory import Known
+from npu_probe.short_path import with_shared_slots
 from npu_probe.storage import format as fmt
 from npu_probe.summary.measure import summarize
 from npu_probe.summary.model import Summary
@@ -56,7 +57,10 @@ class Watching:
     declared: dict[Watch, tuple[list[Window], torch.Tensor | None]] = field(default_factory=dict)
 
 
+@with_shared_slots
 class Watches:
+    __slots__ = ("_active", "_changes", "_last", "_lock", "_matched", "_recorder", "_rules", "wanted")
+
     def __init__(self, recorder: Recorder) -> None:
         self.wanted = bool(recorder.config.watch)
         self._recorder = recorder
