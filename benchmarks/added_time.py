@@ -3,7 +3,7 @@
     python -m benchmarks.added_time [--against cabcb8e] [--rounds 15] [--clock cpu] [--no-msprobe]
 
 The workloads and settings are those of `benchmarks.overhead`. Each version has a process of its own, and the two take
-turns, so that a slow moment of the machine meets both. In each turn a plain run precedes the recorded one, and the
+turns, so that a slow moment of the machine meets both. In each turn a plain run follows the recorded one, and the
 figures are medians of their differences. `--clock cpu` counts the CPU time of all threads, for a machine that is busy.
 """
 
@@ -63,9 +63,13 @@ def serve(tree, workload, clock):
         contexts = {name: overhead.npu_probe_tool(model, folder, overhead.SETTINGS[name]) for name in SETTINGS}
         contexts[EMPTY] = empty_mode
         for line in sys.stdin:
-            print(timed(contextlib.nullcontext), timed(contexts[line.strip()]), end="")
-            shutil.rmtree(folder, ignore_errors=True)
-            print(flush=True)
+            context = contexts[line.strip()]
+            # A virtual machine may hand idle pages back to its host, and a run that meets them takes up to three times
+            # as long. So the saving of tensors is timed right after itself, as in a long run.
+            for _ in range(2 if "tensor" in line else 1):
+                recorded = timed(context)
+                shutil.rmtree(folder, ignore_errors=True)
+            print(timed(contextlib.nullcontext), recorded, flush=True)
 
 
 class Version:
@@ -105,10 +109,12 @@ def check_out(commit, folder):
 
 def compare(other_tree, workload, options):
     ours, other = (Version(tree, workload, options.clock) for tree in (ROOT, other_tree))
-    for _ in range(options.rounds + 1):
-        for setting in options.settings:
-            ours.take_turn(setting)
+    # One setting after the other: a run finds the memory as the one before left it, which must be alike for both.
+    for setting in options.settings:
+        for _ in range(options.rounds + 1):
             other.take_turn(setting)
+            ours.take_turn(setting)
+    for _ in range(options.rounds + 1):
         ours.take_turn(EMPTY)
     ours.close()
     other.close()

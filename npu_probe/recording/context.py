@@ -11,7 +11,7 @@ from npu_probe.recording.call_sites import Source
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.edges import Edges
 from npu_probe.recording.values.memory import Known
-from npu_probe.short_path import with_shared_slots
+from npu_probe.short_path import share, with_shared_slots
 from npu_probe.storage.format import CallLine
 
 Call = CallLine[Known]
@@ -150,3 +150,6 @@ class ThreadState:
 
     def origin_of(self, number: int) -> Origin | None:
         return self._origins.get(number) or self._older_origins.get(number)
+
+
+share(blank_frame=Frame("", None, 0, None, 0))

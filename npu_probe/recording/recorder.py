@@ -204,6 +204,7 @@ class Recorder:
             return False
         return self.live and phase in self._phases
 
+    @accelerated
     def open_frame(self, thread: ThreadState, path: str, recomputed: bool) -> Frame:
         counts = self.call_counts if self.tape is None else self.tape.call_counts
         with self.lock:

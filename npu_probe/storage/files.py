@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -31,6 +31,7 @@ REMEMBERED_TENSORS = 2**16  # equal bytes are found among this many recently see
 _HEADER_BYTES_PER_TENSOR = 128
 _TYPICAL_LINE_BYTES = 640
 _LINES_PER_WRITE = 256
+_JOINED_BYTES = 256 * 2**10
 
 
 class BudgetSpentError(Exception):
@@ -46,6 +47,20 @@ def _safetensors_header(tensors: Mapping[str, npt.NDArray[np.uint8]]) -> bytes:
     text = encode(entries)
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _joined(parts: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """The same bytes, with small parts joined: after each write, this thread has to take the GIL from the user's."""
+    small = bytearray()
+    for part in parts:
+        if len(small) + len(part) > _JOINED_BYTES and small:
+            yield memoryview(small)
+            small = bytearray()
+        if len(part) < _JOINED_BYTES:
+            small += part
+        else:
+            yield part
+    yield memoryview(small)
 
 
 class DumpFiles:
@@ -168,7 +183,7 @@ class DumpFiles:
         # No buffered file stays open: a forked child would flush its copy of the buffer a second time.
         descriptor = os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666, dir_fd=self._folder)
         try:
-            for part in parts:
+            for part in _joined(parts):
                 rest = memoryview(part)
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]

@@ -7,12 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from npu_probe.errors import warn
-from npu_probe.short_path import accelerated, with_shared_slots
+from npu_probe.short_path import accelerated, share, with_shared_slots
 from npu_probe.storage.files import BudgetSpentError, DumpFiles
 from npu_probe.storage.format import SKIPPED, CallLine, Line, Note, ValueLine
 from npu_probe.storage.lines import encode
@@ -21,12 +20,12 @@ from npu_probe.summary.transfer import Snapshot, fetch
 
 WRITE_INTERVAL = 0.25  # seconds; a kill loses about this much
 TENSOR_FILE_BYTES = 64 * 2**20
+_WAKE_BYTES = 16 * 2**20  # copies that are written early leave their memory to the next, which saves the page faults
 _LINE_BYTES = 1024  # roughly what a queued line holds in memory
 _BATCH_LINES = 4096
-_FINISHED = (msgspec.Raw, Line)
 
 
-class Unfinished(NamedTuple):
+class Unfinished(msgspec.Struct, gc=False):
     """A value whose summary or bytes the writer's thread still has to collect."""
 
     line: ValueLine
@@ -48,8 +47,8 @@ class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
 
     __slots__ = (
-        "_append", "_closing", "_files", "_has_noted_device", "_items", "_max_bytes", "_most_lines", "_release",
-        "_room", "_tensor_budget", "_tensor_bytes", "_thread", "_wake", "failed", "folder",
+        "_append", "_closing", "_files", "_has_noted_device", "_items", "_lock", "_max_bytes", "_most_lines",
+        "_release", "_room", "_tensor_budget", "_tensor_bytes", "_thread", "_wake", "failed", "folder",
     )  # fmt: skip
 
     def __init__(
@@ -67,7 +66,8 @@ class Writer:
         self._items: deque[Item | msgspec.Raw] = deque()
         self._append = self._items.append
         self._wake = threading.Event()
-        self._room = threading.Condition()
+        self._lock = threading.RLock()
+        self._room = threading.Condition(self._lock)
         self._closing = False
         self._has_noted_device = False
         self._thread = threading.Thread(target=self._run, name="npu_probe writer", daemon=True)
@@ -77,20 +77,21 @@ class Writer:
     def put(self, item: Item) -> None:
         if self._closing and threading.current_thread() is not self._thread:
             return
-        # Encoded while it is in the cache. Queued as objects, lines would also bring on full garbage collections.
-        is_final = type(item) is CallLine or (
-            type(item) is ValueLine and (item.summary is None or item.summary.norm != math.inf)
-        )
-        self._append(msgspec.Raw(encode(item)) if is_final else item)
-        if type(item) is not Unfinished:
+        if type(item) is Unfinished:
+            self._append(item)
+            # Counted here, not where the copy is made: one that an interrupt keeps from the queue must hold no room.
+            with self._lock:
+                self._tensor_bytes += item.nbytes
+            if self._tensor_bytes > min(_WAKE_BYTES, self._tensor_budget // 2) and not self._wake.is_set():
+                self._wake.set()
+        else:
+            # Encoded while it is in the cache. Queued as objects, lines would also bring on full garbage collections.
+            is_final = type(item) is CallLine or (
+                type(item) is ValueLine and (item.summary is None or item.summary.norm != math.inf)
+            )
+            self._append(msgspec.Raw(encode(item)) if is_final else item)
             if len(self._items) <= self._most_lines:
                 return
-        else:
-            # Counted here, not where the copy is made: one that an interrupt keeps from the queue must hold no room.
-            with self._room:
-                self._tensor_bytes += item.nbytes
-            if self._tensor_bytes > min(TENSOR_FILE_BYTES, self._tensor_budget // 2):
-                self._wake.set()
         if not self._has_room() and threading.current_thread() is not self._thread:
             self._wait_until(self._has_room)
 
@@ -147,7 +148,7 @@ class Writer:
         size = 0
         for _ in range(most):
             item = self._items.popleft()
-            if isinstance(item, _FINISHED):
+            if type(item) is msgspec.Raw or isinstance(item, Line):
                 batch.append(item)
             elif isinstance(item, Unfinished):
                 batch.append(item)
@@ -171,12 +172,12 @@ class Writer:
         lines: list[Line | msgspec.Raw] = []
         try:
             for item in batch:
-                if isinstance(item, Unfinished):
+                if type(item) is Unfinished:
                     if item.snapshot is not None:
                         self._collect_bytes(item.line, item.snapshot, len(lines))
                     lines.append(item.line)
                 else:
-                    lines.append(item)
+                    lines.append(item)  # type: ignore[arg-type]
         finally:
             self._files.write(lines)  # what came before a failure is kept
 
@@ -229,3 +230,6 @@ class Writer:
         with contextlib.suppress(OSError):  # without the note, the reader still sees that the dump was not closed
             self._files.index(Note(message, lost=True))
         warn(message)
+
+
+share(Unfinished=Unfinished, Snapshot=Snapshot)

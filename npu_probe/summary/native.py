@@ -21,7 +21,7 @@ else:
 INSTRUCTION_SET = _kernel.select("avx512") if AVAILABLE else None  # or else "avx2" or "portable"
 
 if AVAILABLE:
-    share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint)
+    share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint, copy=_kernel.copy)
 
 # In the order of Kind in csrc/kernel.h.
 KINDS = {

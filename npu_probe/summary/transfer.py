@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -47,15 +48,15 @@ def copy_out(kept: Sequence[PendingSummary]) -> list[PendingSummary]:
     return [copies[index] for index in range(len(kept))]
 
 
-class Snapshot:
+class Snapshot(msgspec.Struct, gc=False, eq=False):
     """An owned copy of a tensor's bytes in row-major order, which may still be on its way to the host."""
 
-    __slots__ = ("_data", "_marker", "nbytes")
+    _data: bytearray | torch.Tensor
+    _marker: streams.Marker | None = None
 
-    def __init__(self, data: bytearray | torch.Tensor, marker: streams.Marker | None = None) -> None:
-        self._data = data
-        self._marker = marker
-        self.nbytes = len(data)
+    @property
+    def nbytes(self) -> int:
+        return len(self._data) if isinstance(self._data, bytearray) else self._data.nbytes
 
     def copy_out(self) -> "Snapshot":
         """Of one taken during a graph capture: what the latest replay has put there."""

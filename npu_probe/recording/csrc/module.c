@@ -58,8 +58,9 @@ PyObject *call_either(PyObject *result, PyObject *function, PyObject *self, PyOb
 METHODS(METHOD_STAND_IN)
 FUNCTIONS(FUNCTION_STAND_IN)
 
+#define UNTYPED(function) (PyCFunction)(void (*)(void))function
 #define ENTRY(name, is_method) \
-    {{#name, (PyCFunction)(void (*)(void))stand_in_##name, METH_FASTCALL | METH_KEYWORDS, NULL}, &python.name, is_method},
+    {{#name, UNTYPED(stand_in_##name), METH_FASTCALL | METH_KEYWORDS, NULL}, &python.name, is_method},
 #define METHOD_ENTRY(name) ENTRY(name, 1)
 #define FUNCTION_ENTRY(name) ENTRY(name, 0)
 static struct {
@@ -135,6 +136,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_short
 __attribute__((visibility("default"))) PyMODINIT_FUNC PyInit__short_path(void) {
     WORDS(INTERN)
     SHARED(UNSHARED)
+    word.empty = PyUnicode_InternFromString("");
     word.same_order = PyUnicode_InternFromString("same order");
     return failed() ? NULL : PyModule_Create(&definition);
 }

@@ -14,21 +14,37 @@ static void release_open(Open *o) {
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) drop(owned[i]);
 }
 
+/* `frame` is that of the module call which the operator belongs to, or None. */
 static PyObject *begin_line(PyObject *recorder, PyObject *facts, PyObject *thread, PyObject *frame, PyObject *phase) {
     OWNED id = CALL(get(recorder, Recorder_next_id));
-    PyObject *call = CALL(shared.CallLine, id, word.op, phase, get(frame, Frame_path), get(facts, OpFacts_name));
-    OWNED flags = failed() ? NULL : PySequence_Concat(get(facts, OpFacts_flags), get(frame, Frame_flags));
+    PyObject *module = frame == Py_None ? word.empty : get(frame, Frame_path), *own_flags = get(facts, OpFacts_flags);
+    PyObject *call = CALL(shared.CallLine, id, word.op, phase, module, get(facts, OpFacts_name));
+    OWNED flags =
+        frame == Py_None || failed() ? keep(own_flags) : PySequence_Concat(own_flags, get(frame, Frame_flags));
     set(call, CallLine_flags, flags);
     set(call, CallLine_thread, get(thread, ThreadState_number));
-    set(call, CallLine_call, get(frame, Frame_call));
-    set(call, CallLine_root, get(frame, Frame_root));
+    set(call, CallLine_root, frame == Py_None ? get(recorder, Recorder_root) : get(frame, Frame_root));
+    if (frame != Py_None) set(call, CallLine_call, get(frame, Frame_call));
     return call;
 }
 
-/* Returns the frame of the module call that the operator belongs to, or NULL to decline. */
+static PyObject *call_site(PyObject *sites) {
+    return failed() ? NULL : call_either(short_caller(sites, NULL, 0), python.caller, sites, NULL, 0);
+}
+
+/* Whether an operator outside all modules is of the forward phase, and the user's own. */
+static int is_plain_top_level(PyObject *thread) {
+    PyObject *handler = (PyObject *)PyEval_GetFrame();
+    if (!handler || is_true(thread, ThreadState_updating) || integer(get(thread, ThreadState_backward_depth))) return 0;
+    OWNED caller = PyObject_GetAttr(handler, word.f_back);
+    OWNED is_arranging = CALL(shared.is_arranging_buckets, caller);
+    return is_arranging == Py_False;
+}
+
+/* Begins the record and returns its frame, or NULL to decline. */
 static PyObject *locate_forward(PyObject *recorder, PyObject *facts, PyObject *thread, Open *o) {
     OWNED frame = own(thread, ThreadState_frame);
-    if (frame == Py_None) return NULL;
+    if (frame == Py_None && !is_plain_top_level(thread)) return NULL;
     o->source = call_site(get(recorder, Recorder_call_sites));
     o->call = begin_line(recorder, facts, thread, frame, word.forward);
     PyObject *parent = frame;
@@ -51,7 +67,7 @@ static PyObject *locate_backward(PyObject *recorder, PyObject *facts, PyObject *
     if (!is_none(thread, ThreadState_frame) || integer(get(thread, ThreadState_backward_depth)) < 1) return NULL;
     OWNED recomputes = CALL(shared.is_grad_enabled);
     if (recomputes != Py_False || PyObject_IsInstance(node, shared.LEAF_NODE)) return NULL;
-    OWNED number = CALL_METHOD(node, shared.node_number_method);
+    OWNED number = CALL(shared.node_number, node);
     OWNED origin = lookup(get(thread, ThreadState__origins), number);
     if (!origin || item(origin, ORIGIN_FRAME) == Py_None) return NULL;
     OWNED name = CALL_METHOD(node, word.name);
@@ -66,14 +82,13 @@ static PyObject *locate_backward(PyObject *recorder, PyObject *facts, PyObject *
     return keep(frame);
 }
 
-PyObject *call_site(PyObject *sites) { return call_either(short_caller(sites, NULL, 0), python.caller, sites, NULL, 0); }
-
 /* `OperatorMode._locate`. Returns whether the call is muted. */
 static int locate(PyObject *mode, PyObject *facts, PyObject *thread, Open *o) {
     PyObject *recorder = get(mode, OperatorMode__recorder);
     OWNED node = CALL(shared.current_node);
     if (failed()) return 1;
-    OWNED frame = node == Py_None ? locate_forward(recorder, facts, thread, o) : locate_backward(recorder, facts, thread, node, o);
+    OWNED frame = node == Py_None ? locate_forward(recorder, facts, thread, o)
+                                  : locate_backward(recorder, facts, thread, node, o);
     if (!frame) {
         OWNED located = CALL_METHOD(mode, word._locate, facts, thread);
         o->call = keep(item(located, 0));
@@ -82,8 +97,9 @@ static int locate(PyObject *mode, PyObject *facts, PyObject *thread, Open *o) {
     }
     OWNED next_node = CALL(shared.next_node_number);
     if (!failed() && !equal(next_node, get(thread, ThreadState_next_node)))
-        drop(CALL_METHOD(thread, word.claim_new_nodes, frame, get(o->call, CallLine_id), o->source, get(frame, Frame_root)));
-    return is_true(frame, Frame_mutes) || is_true(thread, ThreadState_in_kernel);
+        drop(CALL_METHOD(thread, word.claim_new_nodes, frame, get(o->call, CallLine_id), o->source,
+                         get(o->call, CallLine_root)));
+    return (frame != Py_None && is_true(frame, Frame_mutes)) || is_true(thread, ThreadState_in_kernel);
 }
 
 /* `Selection.choose` and `Recorder.wants` */
@@ -100,7 +116,8 @@ static int is_wanted(PyObject *recorder, Open *o) {
 }
 
 static void add_input(PyObject *values, Open *o, PyObject *path, PyObject *tensor, int is_glanced) {
-    OWNED known = is_glanced ? EITHER(glance, values, tensor, o->role, o->choice) : EITHER(read, values, tensor, o->role, o->choice);
+    OWNED known = is_glanced ? EITHER(glance, values, tensor, o->role, o->choice)
+                             : EITHER(read, values, tensor, o->role, o->choice);
     append_new(get(o->call, CallLine_inputs), port(path, known));
 }
 
@@ -117,7 +134,8 @@ static void add_argument(PyObject *values, PyObject *facts, Open *o, PyObject *n
 
 /* `OperatorMode._before`. Returns whether the call gets a record. */
 static int before(PyObject *mode, PyObject *facts, PyObject *thread, PyObject *args, PyObject *kwargs, Open *o) {
-    PyObject *recorder = get(mode, OperatorMode__recorder), *names = get(facts, OpFacts_argument_names), *name, *argument;
+    PyObject *recorder = get(mode, OperatorMode__recorder), *names = get(facts, OpFacts_argument_names);
+    PyObject *name, *argument;
     int is_muted = locate(mode, facts, thread, o);
     if (failed() || !is_wanted(recorder, o) || is_muted) return 0;
     o->role = keep(equal(get(o->call, CallLine_phase), word.backward) ? word.gradient : word.activation);

@@ -21,6 +21,7 @@ static int holds_only_tensors(PyObject *tuple) {
 static int is_json_scalar(PyObject *object) {
     if (object == Py_None || PyBool_Check(object)) return 1;
     if (PyFloat_CheckExact(object)) return isfinite(PyFloat_AsDouble(object));
+    if (PyUnicode_CheckExact(object)) return PyUnicode_GetLength(object) <= integer(shared.longest_text);
     int overflow = 1;
     if (PyLong_CheckExact(object)) PyLong_AsLongLongAndOverflow(object, &overflow);
     return !overflow;
@@ -77,7 +78,7 @@ SHORT(add_settings) {
         OWNED attribute = keep(value);
         if (is_json_scalar(attribute) && !PyDict_Contains(args[1], name))
             store(args[1], name, attribute);
-        else
+        else if (!PySet_Contains(shared.no_settings, (PyObject *)Py_TYPE(attribute)))
             drop(CALL(shared.add_setting, name, attribute, args[1]));
     }
     return keep(Py_None);
@@ -108,7 +109,8 @@ SHORT(caller) {
 static PyObject *encoded(PyObject *writer, PyObject *line) {
     PyObject *type = (PyObject *)Py_TYPE(line);
     if (type == shared.ValueLine) {
-        PyObject *summary = get(line, ValueLine_summary), *norm = summary == Py_None ? summary : get(summary, Summary_norm);
+        PyObject *summary = get(line, ValueLine_summary);
+        PyObject *norm = summary == Py_None ? summary : get(summary, Summary_norm);
         if (norm != Py_None && !is_json_scalar(norm)) return NULL;
     } else if (type != shared.CallLine)
         return NULL;
@@ -143,4 +145,26 @@ SHORT(emit) {
     if (!raw || !may_queue(self, args[1], args[2])) return NULL;
     set(self, Recorder_recorded_any, Py_True);
     return CALL(get(writer, Writer__append), raw);
+}
+
+/* Recorder.open_frame(thread, path, recomputed), inside another call and likewise on the only thread. */
+SHORT(open_frame) {
+    if (count != 3 || args[2] != Py_False || is_none(args[0], ThreadState_frame) || !is_none(self, Recorder_tape) ||
+        is_true(get(self, Recorder_threads), Threads_are_several))
+        return NULL;
+    PyObject *thread = args[0], *path = args[1], *counts = get(self, Recorder_call_counts);
+    PyObject *frame = copy_of(shared.blank_frame), *outer = get(thread, ThreadState_frame);
+    OWNED key = TUPLE(path, Py_False);
+    OWNED earlier = lookup(counts, key);
+    OWNED calls = PyLong_FromSsize_t(earlier ? integer(earlier) + 1 : 1);
+    store(counts, key, calls);
+    set(frame, Frame_path, path);
+    set(frame, Frame_module_path, path);
+    set(frame, Frame_outer, outer);
+    set(frame, Frame_call, earlier);
+    set(frame, Frame_root, get(outer, Frame_root));
+    set(frame, Frame_step, get(self, Recorder_step));
+    set(frame, Frame_mutes, get(outer, Frame_mutes));
+    store(get(thread, ThreadState_last_frames), path, frame);
+    return frame;
 }

@@ -16,13 +16,14 @@
 /* The slots that are read or written here, by class. */
 #define FIELDS(X)                                                                                                     \
     X(Arrivals, flights)                                                                                              \
-    X(BackwardPass, id) X(BackwardPasses, _running)                                                                   \
+    X(BackwardPass, id)                                                                                               \
+    X(BackwardPasses, _running)                                                                                       \
     X(CallLine, id) X(CallLine, phase) X(CallLine, module) X(CallLine, op) X(CallLine, inputs) X(CallLine, outputs)   \
     X(CallLine, arguments) X(CallLine, returned) X(CallLine, source) X(CallLine, parent) X(CallLine, call)            \
     X(CallLine, root) X(CallLine, thread) X(CallLine, forward) X(CallLine, node) X(CallLine, flags)                   \
     X(CallSites, _files)                                                                                              \
     X(Frame, path) X(Frame, module_path) X(Frame, outer) X(Frame, call) X(Frame, root) X(Frame, id)                   \
-    X(Frame, backward_id) X(Frame, recomputed) X(Frame, mutes) X(Frame, flags)                                        \
+    X(Frame, backward_id) X(Frame, recomputed) X(Frame, mutes) X(Frame, flags) X(Frame, step)                         \
     X(Known, id) X(Known, line) X(Known, role) X(Known, base) X(Known, borrows) X(Known, fingerprint)                 \
     X(Known, sample) X(Known, measured) X(Known, saved) X(Known, version)                                             \
     X(Memories, _by_id) X(Memories, _epoch) X(Memories, _forget)                                                      \
@@ -35,39 +36,45 @@
     X(OpFacts, is_plain) X(OpFacts, is_simple) X(OpFacts, is_view) X(OpFacts, tracks_versions)                        \
     X(Recorder, writer) X(Recorder, selection) X(Recorder, call_sites) X(Recorder, values) X(Recorder, next_id)       \
     X(Recorder, threads) X(Recorder, passes) X(Recorder, tape) X(Recorder, step) X(Recorder, live)                    \
-    X(Recorder, closed) X(Recorder, recorded_any) X(Recorder, _step_open) X(Recorder, _guard)                         \
-    X(Recorder, _tokens) X(Recorder, _phases)                                                                         \
+    X(Recorder, closed) X(Recorder, recorded_any) X(Recorder, _step_open) X(Recorder, _guard) X(Recorder, _tokens)    \
+    X(Recorder, _phases) X(Recorder, root) X(Recorder, call_counts)                                                   \
     X(Selection, _for_all)                                                                                            \
-    X(Source, line) X(Source, step) X(SourceLine, id)                                                                 \
+    X(Source, line) X(Source, step)                                                                                   \
+    X(SourceLine, id)                                                                                                 \
     X(Summary, norm) X(Summary, fingerprint)                                                                          \
     X(Threads, _local) X(Threads, are_several)                                                                        \
     X(ThreadState, number) X(ThreadState, frame) X(ThreadState, stages) X(ThreadState, in_kernel)                     \
-    X(ThreadState, backward_depth) X(ThreadState, next_node) X(ThreadState, _origins)                                 \
+    X(ThreadState, backward_depth) X(ThreadState, next_node) X(ThreadState, _origins) X(ThreadState, root)            \
+    X(ThreadState, last_frames) X(ThreadState, updating)                                                              \
     X(ValueLine, shape) X(ValueLine, stride) X(ValueLine, offset) X(ValueLine, status) X(ValueLine, producer)         \
     X(ValueLine, summary) X(ValueLine, base) X(ValueLine, previous) X(ValueLine, name) X(ValueLine, carried)          \
     X(Values, meter) X(Values, memories) X(Values, arrivals) X(Values, all_ordinary) X(Values, _sees_writes)          \
     X(Values, _has_short_path)                                                                                        \
     X(Watches, wanted)                                                                                                \
-    X(Writer, failed) X(Writer, _closing) X(Writer, _items) X(Writer, _append) X(Writer, _most_lines)
+    X(Writer, failed) X(Writer, _closing) X(Writer, _items) X(Writer, _append) X(Writer, _most_lines)                 \
+    X(Writer, _tensor_bytes) X(Writer, _tensor_budget)
 
 /* What Python hands over with `share`. */
 #define SHARED(X)                                                                                                     \
-    X(Tensor) X(Parameter) X(strided) X(get_is_cpu) X(get_is_nested) X(get_layout) X(get_dtype) X(get_shape)          \
-    X(get_version) X(is_neg) X(is_inference) X(untyped_storage) X(storage_offset) X(stride) X(data_ptr) X(nbytes)     \
-    X(current_node) X(next_node_number) X(node_number_method) X(is_grad_enabled) X(LEAF_NODE) X(call_faithfully)      \
-    X(is_planning_shards) X(summarize) X(fingerprint) X(dtypes) X(Summary) X(ValueLine) X(CallLine) X(Raw) X(encode)  \
-    X(blank_known) X(blank_memory) X(MethodType) X(relation) X(byte_range) X(sampled) X(base_check_factor)            \
-    X(longest_list) X(opaque_types) X(add_setting) X(known_facts) X(OTHER_FORMULA_NODES)
+    X(Tensor) X(Parameter) X(get_is_cpu) X(get_dtype) X(get_shape) X(get_version) X(is_neg) X(is_inference)           \
+    X(untyped_storage) X(storage_offset) X(stride) X(data_ptr) X(nbytes) X(current_node) X(next_node_number)          \
+    X(node_number) X(is_grad_enabled) X(LEAF_NODE) X(call_faithfully) X(is_planning_shards) X(summarize)              \
+    X(fingerprint) X(dtypes) X(Summary) X(ValueLine) X(CallLine) X(Raw) X(encode) X(blank_known) X(blank_memory)      \
+    X(MethodType) X(relation) X(byte_range) X(sampled) X(base_check_factor) X(longest_list) X(longest_text)           \
+    X(blank_frame) X(no_settings) X(is_arranging_buckets) X(opaque_types) X(add_setting) X(copy) X(Snapshot)          \
+    X(Unfinished) X(known_facts) X(OTHER_FORMULA_NODES)
 
 #define WORDS(X)                                                                                                      \
-    X(activation) X(at) X(backward) X(buffer) X(choose) X(claim_new_nodes) X(co_filename) X(cpu) X(f_back)            \
+    X(activation) X(backward) X(buffer) X(choose) X(claim_new_nodes) X(co_filename) X(cpu) X(f_back)            \
     X(forward) X(gradient) X(measure) X(name) X(op) X(output) X(outside) X(parameter) X(part) X(record_id)            \
     X(refreshed) X(skipped) X(state) X(uninitialised) X(view) X(wants) X(_locate) X(_mark_raised) X(_report_fault)
 
 /* The Python functions that have a short path. Methods come first. */
-#define METHODS(X) \
-    X(read) X(read_all) X(read_constant) X(glance) X(produce) X(view) X(put) X(emit) X(caller) X(_dispatch)
-#define FUNCTIONS(X) X(split) X(split_arguments) X(add_settings) X(version)
+#define METHODS(X)                                                                                                    \
+    X(read) X(read_all) X(read_constant) X(glance) X(produce) X(view) X(put) X(emit) X(open_frame) X(caller)          \
+    X(_dispatch)
+#define FUNCTIONS(X)                                                                                                  \
+    X(split) X(split_arguments) X(add_settings) X(version) X(versions)
 
 #define FIELD_NAME(owner, name) owner##_##name,
 typedef enum { FIELDS(FIELD_NAME) FIELD_COUNT } Field;
@@ -80,7 +87,7 @@ typedef struct {
 #define MEMBER(name) PyObject *name;
 extern Slot slots[FIELD_COUNT];
 extern struct Shared { SHARED(MEMBER) } shared;
-extern struct Words { WORDS(MEMBER) PyObject *same_order; } word;
+extern struct Words { WORDS(MEMBER) PyObject *same_order, *empty; } word;
 extern struct Python { METHODS(MEMBER) FUNCTIONS(MEMBER) } python;
 
 #define SHORT(name) PyObject *short_##name(PyObject *self, PyObject *const *args, Py_ssize_t count)
@@ -189,7 +196,6 @@ static inline PyObject *decline(void) {
 }
 
 PyObject *copy_of(PyObject *blank); /* a shallow copy of an object with slots */
-PyObject *call_site(PyObject *sites);
 
 #pragma GCC visibility pop
 #endif

@@ -1,9 +1,9 @@
 /* The short path of values/tracking.py, for plain CPU tensors in memory that has no unwritten parts. */
 #include "short_path.h"
 
-/* `Place`, and what the kernel is told. All but `tensor` are owned. */
+/* `Place`, with the entry of `dtypes` and the memory's values. All but `tensor` are owned. */
 typedef struct {
-    PyObject *tensor, *storage, *address, *size, *dtype, *geometry, *memory, *held;
+    PyObject *tensor, *storage, *dtype, *geometry, *memory, *held;
 } Place;
 
 enum { OFFSET, SHAPE, STRIDE, DTYPE };  /* of a geometry */
@@ -11,7 +11,7 @@ enum { KIND, WIDTH, DTYPE_NAME };       /* of an entry of `dtypes` */
 enum { RECORD, SAVE, ANY_SIZE };        /* of a Choice */
 
 static void release_place(Place *p) {
-    PyObject *owned[] = {p->storage, p->address, p->size, p->dtype, p->geometry, p->memory, p->held};
+    PyObject *owned[] = {p->storage, p->dtype, p->geometry, p->memory, p->held};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) drop(owned[i]);
 }
 
@@ -23,6 +23,28 @@ static PyObject *property(PyObject *descriptor, PyObject *tensor) {
     return failed() ? NULL : getter(descriptor, tensor, NULL);
 }
 
+/* A method of torch's without arguments. Its C function is found at the first call, and called directly after that. */
+#define METHOD(name, object)                                        \
+    ({                                                              \
+        static Direct direct_;                                      \
+        call_directly(&direct_, shared.name, object);               \
+    })
+
+typedef struct {
+    PyCFunction function;
+    int is_known;
+} Direct;
+
+static PyObject *call_directly(Direct *direct, PyObject *descriptor, PyObject *object) {
+    if (failed()) return NULL;
+    if (direct->function) return direct->function(object, NULL);
+    OWNED bound = property(descriptor, object);
+    if (bound && !direct->is_known && PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS)
+        direct->function = PyCFunction_GetFunction(bound);
+    direct->is_known = 1;
+    return CALL(bound);
+}
+
 /* Takes over `answer`, and compares it with a constant. */
 static int is(PyObject *answer, PyObject *constant) {
     drop(answer);
@@ -32,8 +54,18 @@ static int is(PyObject *answer, PyObject *constant) {
 SHORT(version) {
     (void)self;
     if (count != 1 || !is_plain_tensor(args[0])) return NULL;
-    if (is(CALL(shared.is_inference, args[0]), Py_True)) return PyLong_FromLong(0);
+    if (is(METHOD(is_inference, args[0]), Py_True)) return PyLong_FromLong(0);
     return property(shared.get_version, args[0]);
+}
+
+SHORT(versions) {
+    (void)self;
+    PyObject *found = count == 1 ? PySequence_List(args[0]) : NULL;
+    for (Py_ssize_t i = 0; found && !failed() && i < PyList_Size(found); i++) {
+        PyObject *version = EITHER(version, NULL, PyList_GetItem(found, i));
+        if (version) PyList_SetItem(found, i, version);
+    }
+    return found;
 }
 
 /* `Memories.of` */
@@ -60,19 +92,18 @@ static PyObject *memory_of(PyObject *memories, PyObject *storage) {
     return keep(memory);
 }
 
-/* `Values._place`. Returns 0 to decline. Wrappers of torch.func and ZeroTensors show by having no address. */
+/* `Values._place`. Returns 0 to decline. Sparse and nested tensors, ZeroTensors and the wrappers of torch.func show by
+ * having no storage, shape or address. */
 static int locate(PyObject *values, PyObject *tensor, Place *p) {
     if (!is_true(values, Values__has_short_path) || !is_plain_tensor(tensor)) return 0;
-    if (!is(property(shared.get_is_cpu, tensor), Py_True) || !is(property(shared.get_layout, tensor), shared.strided) ||
-        !is(property(shared.get_is_nested, tensor), Py_False) || !is(CALL(shared.is_neg, tensor), Py_False))
-        return decline(), 0;
+    if (!is(property(shared.get_is_cpu, tensor), Py_True) || !is(METHOD(is_neg, tensor), Py_False)) return decline(), 0;
     OWNED dtype = property(shared.get_dtype, tensor);
     if (!(p->dtype = lookup(shared.dtypes, dtype))) return decline(), 0;
     p->tensor = tensor;
-    p->storage = CALL(shared.untyped_storage, tensor);
-    p->address = CALL(shared.data_ptr, p->storage);
-    if (failed() || !PyLong_AsVoidPtr(p->address)) return decline(), 0;
-    OWNED offset = CALL(shared.storage_offset, tensor);
+    p->storage = METHOD(untyped_storage, tensor);
+    OWNED address = METHOD(data_ptr, p->storage);
+    if (failed() || !PyLong_AsVoidPtr(address)) return decline(), 0;
+    OWNED offset = METHOD(storage_offset, tensor);
     OWNED shape = property(shared.get_shape, tensor);
     OWNED stride = CALL(shared.stride, tensor);
     p->geometry = TUPLE(offset, shape, stride, dtype);
@@ -84,11 +115,9 @@ static int locate(PyObject *values, PyObject *tensor, Place *p) {
 
 /* Calls the kernel on any part of the place's storage. It checks the bounds, so they are asked for just before. */
 static PyObject *run_kernel(PyObject *function, Place *p, PyObject *geometry, int element, PyObject *result) {
-    drop(p->address);
-    drop(p->size);
-    p->address = CALL(shared.data_ptr, p->storage);
-    p->size = CALL(shared.nbytes, p->storage);
-    return CALL(function, p->address, p->size, item(geometry, OFFSET), item(p->dtype, element), item(geometry, SHAPE),
+    OWNED address = METHOD(data_ptr, p->storage);
+    OWNED size = METHOD(nbytes, p->storage);
+    return CALL(function, address, size, item(geometry, OFFSET), item(p->dtype, element), item(geometry, SHAPE),
                 item(geometry, STRIDE), result);
 }
 
@@ -150,19 +179,33 @@ static void queue(PyObject *values, PyObject *line) {
     drop(EITHER(put, get(get(values, Values_meter), Meter__writer), line));
 }
 
+/* NULL without an exception if the queue has no room for it yet, or the memory none. */
+static PyObject *take_snapshot(PyObject *values, Place *p) {
+    PyObject *writer = get(get(values, Values_meter), Meter__writer);
+    double held = PyLong_AsDouble(get(writer, Writer__tensor_bytes));
+    if (held + bytes_of(p) > PyLong_AsDouble(get(writer, Writer__tensor_budget))) return decline();
+    OWNED bytes = run_kernel(shared.copy, p, p->geometry, WIDTH, NULL);
+    return failed() ? decline() : CALL(shared.Snapshot, bytes);
+}
+
 /* `Values._measure`, with the summary at hand. */
 static PyObject *measure(PyObject *values, Place *p, PyObject *known, PyObject *summary, PyObject *choice) {
     if (!is_true(values, Values__sees_writes) && equal(get(p->memory, Memory_role), word.parameter)) {
         OWNED sampled = sample(p);
         set(known, Known_sample, sampled);
     }
-    if (item(choice, SAVE) == Py_True && !is_true(known, Known_saved))
+    int saves = item(choice, SAVE) == Py_True && !is_true(known, Known_saved);
+    OWNED snapshot = saves && !failed() ? take_snapshot(values, p) : NULL;
+    if (saves && !snapshot)
         drop(CALL_METHOD(get(values, Values_meter), word.measure, known, p->tensor, choice, summary));
     else {
-        set(get(known, Known_line), ValueLine_summary, summary);
+        PyObject *line = get(known, Known_line);
+        OWNED queued = saves ? CALL(shared.Unfinished, line, Py_None, snapshot) : keep(line);
+        set(line, ValueLine_summary, summary);
         set(known, Known_fingerprint, get(summary, Summary_fingerprint));
         set(known, Known_measured, Py_True);
-        queue(values, get(known, Known_line));
+        if (saves) set(known, Known_saved, Py_True);
+        queue(values, queued);
     }
     store(get(p->memory, Memory_values), p->geometry, known);
     return keep(known);
@@ -273,7 +316,8 @@ SHORT(glance) {
     PLACE(p);
     if (count != 3 || !locate(self, args[0], &p)) return NULL;
     OWNED known = lookup(p.held, p.geometry);
-    if (is_parameter(&p) && (!known || is_none(known, Known_base))) return read_place(self, &p, args[1], args[2], Py_None);
+    if (is_parameter(&p) && (!known || is_none(known, Known_base)))
+        return read_place(self, &p, args[1], args[2], Py_None);
     return keep(known);
 }
 
@@ -288,6 +332,24 @@ SHORT(produce) {
     return measure(self, &p, known, summary, args[2]);
 }
 
+/* The number of elements if they lie in row-major order without gaps, or else 0. */
+static Py_ssize_t row_major_count(PyObject *geometry) {
+    PyObject *shape = item(geometry, SHAPE), *stride = item(geometry, STRIDE);
+    Py_ssize_t elements = 1;
+    for (Py_ssize_t d = failed() ? -1 : PyTuple_Size(shape) - 1; d >= 0; d--) {
+        Py_ssize_t size = integer(item(shape, d));
+        if (size != 1 && (integer(item(stride, d)) != elements || __builtin_mul_overflow(elements, size, &elements)))
+            return 0;
+    }
+    return elements;
+}
+
+/* The commonest answer of `relation`. */
+static int is_reshaped(PyObject *view, PyObject *base) {
+    Py_ssize_t elements = row_major_count(view);
+    return elements > 0 && elements == row_major_count(base) && equal(item(view, OFFSET), item(base, OFFSET));
+}
+
 /* (tensor, viewed, role, choice, producer), where the view lies within a value that its memory holds */
 SHORT(view) {
     PLACE(p);
@@ -296,7 +358,8 @@ SHORT(view) {
     OWNED base_geometry = geometry_of(base, &p);
     OWNED current = lookup(p.held, base_geometry);
     if (current != base) return NULL;
-    OWNED holds = CALL(shared.relation, p.geometry, base_geometry);
+    OWNED holds = is_reshaped(p.geometry, base_geometry) ? keep(word.same_order)
+                                                         : CALL(shared.relation, p.geometry, base_geometry);
     PyObject *base_line = get(base, Known_line);
     int is_measured = is_true(base, Known_measured);
     if (failed() || equal(holds, word.outside)) return NULL;

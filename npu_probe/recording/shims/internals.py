@@ -1,6 +1,7 @@
 """Every private torch name that recording relies on. tests/recording/test_torch_internals.py pins them."""
 
 import contextlib
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -45,8 +46,7 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys  # `raw_repr()` of it is an integer
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def dtypes_in_graph(roots: Iterable[Any]) -> Iterator[torch.dtype]:
@@ -70,6 +70,7 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@accelerated
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(version, tensors))
 
@@ -281,9 +282,9 @@ def default_store() -> Any:
 
 # The short path calls these descriptors directly, as looking them up would take longer than the call.
 _TENSOR, _STORAGE = vars(_C.TensorBase), vars(_C.StorageBase)
-share(Tensor=torch.Tensor, Parameter=nn.Parameter, strided=torch.strided, get_version=_TENSOR["_version"])
-share(**{f"get_{name}": _TENSOR[name] for name in ("is_cpu", "is_nested", "layout", "dtype", "shape")})
+share(Tensor=torch.Tensor, Parameter=nn.Parameter, get_version=_TENSOR["_version"])
+share(**{f"get_{name}": _TENSOR[name] for name in ("is_cpu", "dtype", "shape")})
 share(**{name: _TENSOR[name] for name in ("is_neg", "is_inference", "untyped_storage", "storage_offset", "stride")})
 share(data_ptr=_STORAGE["data_ptr"], nbytes=_STORAGE["nbytes"], is_grad_enabled=torch.is_grad_enabled)
-share(current_node=current_node, next_node_number=next_node_number, node_number_method="_sequence_nr")
+share(current_node=current_node, next_node_number=next_node_number, node_number=node_number)
 share(LEAF_NODE=LEAF_NODE, call_faithfully=call_faithfully)

@@ -7,10 +7,10 @@ inputs and parameters.
 
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -29,7 +29,7 @@ from npu_probe.storage.format import CallLine
 Grads = tuple[torch.Tensor | None, ...]
 
 
-class GradientEdges(NamedTuple):
+class GradientEdges(msgspec.Struct):
     """Where the gradients of a call's inputs will go, noted before the call can change them in place."""
 
     first_node: int
@@ -41,6 +41,11 @@ class GradientEdges(NamedTuple):
 
 class BackwardCall:
     """Collects the gradients of one module call. Its hooks keep it alive; it must hold no node, or both leak."""
+
+    __slots__ = (
+        "__weakref__", "choice", "frame", "handles", "id", "module", "op", "output_paths", "parameter_paths", "parent",
+        "parts", "received", "returned", "step", "sums", "waiting",
+    )  # fmt: skip
 
     def __init__(self, frame: Frame, op: str, choice: Choice, module: "weakref.ref[nn.Module]") -> None:
         self.frame = frame
@@ -97,16 +102,17 @@ class Gradients:
             self._end_pass(running, accumulates, raised)
 
     def note_inputs(self, module: nn.Module, inputs: Tensors) -> GradientEdges | None:
-        if not torch.is_grad_enabled() or internals.transforms_active():
+        """Call it only while gradients are on."""
+        if internals.transforms_active():
             return None
         inner: dict[tuple[Any, int], str] = {}
         leaves: dict[int, str] = {}
         for path, tensor in (*inputs, *internals.own_tensors(module)[0].items()):
             if tensor is not None and tensor.requires_grad:
-                if tensor.grad_fn is None:
+                if (node := tensor.grad_fn) is None:
                     leaves.setdefault(id(tensor), path)
                 else:
-                    inner.setdefault((tensor.grad_fn, tensor.output_nr), path)
+                    inner.setdefault((node, tensor.output_nr), path)
         return GradientEdges(
             internals.next_node_number(), inner, leaves, [path for path, _ in inputs], weakref.ref(module)
         )
@@ -115,9 +121,11 @@ class Gradients:
         call = BackwardCall(frame, op, choice, edges.module)
         starts = []
         for path, tensor in outputs:
-            if _made_since(tensor.grad_fn, edges.first_node):
+            node = tensor.grad_fn
+            if _made_since(node, edges.first_node):
                 call.output_paths.append(path)
-                starts.append(self._listen_before(call, path, tensor, None))
+                starts.append(node)
+                self._listen_before(call, path, tensor, None)
                 base = internals.view_base(tensor)
                 if base is not None and _made_since(base.grad_fn, edges.first_node) and base.is_contiguous():
                     # If the caller changes this view in place, the view's own node never runs.
@@ -127,18 +135,17 @@ class Gradients:
             self._listen_after(call, edges, starts)
             self._followed.add(weakref.ref(call, self._followed.discard))
 
-    def _listen_before(self, call: BackwardCall, path: str, tensor: torch.Tensor, window: Any) -> Any:
+    def _listen_before(self, call: BackwardCall, path: str, tensor: torch.Tensor, window: Any) -> None:
         node: Any = tensor.grad_fn
         hook = functools.partial(self._on_hook, self._receive, call, (path, tensor.output_nr, window))
         call.handles.append(node.register_prehook(hook))
-        return node
 
     def _listen_after(self, call: BackwardCall, edges: GradientEdges, starts: list[Any]) -> None:
         own_parameters = internals.own_tensors(module)[0] if (module := edges.module()) is not None else {}
         # FSDP and lazy modules put their parameters in place only during the call.
         leaves = {id(tensor): name for name, tensor in own_parameters.items()} | edges.leaves
         call.parameter_paths = tuple(own_parameters)
-        counts: Counter[str] = Counter()
+        counts: dict[str, int] = {}
         seen, unvisited = set(starts), list(dict.fromkeys(starts))
         while unvisited and (leaves or edges.inner):
             node = unvisited.pop()
@@ -151,7 +158,7 @@ class Gradients:
                 path = leaves.get(id(target.variable)) if is_leaf else edges.inner.get(edge)
                 if path is not None:
                     feeds.append((index, path))
-                    counts[path] += 1
+                    counts[path] = counts.get(path, 0) + 1
                 elif not is_leaf and target not in seen and internals.node_number(target) >= edges.first_node:
                     seen.add(target)
                     unvisited.append(target)

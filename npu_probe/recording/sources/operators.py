@@ -29,7 +29,7 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine
 
 _DETACH = "aten.detach.default"
-share(is_planning_shards=distributed.is_planning_shards)
+share(is_planning_shards=distributed.is_planning_shards, is_arranging_buckets=distributed.is_arranging_buckets)
 
 
 class OpenCall(msgspec.Struct, gc=False):

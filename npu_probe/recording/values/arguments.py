@@ -23,7 +23,8 @@ _ARRAY_TYPES = "?bBhHiIlLqefdFD"  # those that torch has too
 _INTEGER = {int}
 _SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES = (list, tuple)
-_MOST_OPAQUE_TYPES = 256
+_MOST_REMEMBERED_TYPES = 256
+_no_settings: set[type] = set()  # no attribute of these types is a setting
 _opaque_types: dict[type, str] = {}  # such as a cache or a configuration, and what stands for them
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
 
@@ -59,7 +60,7 @@ def split(item: Any, path: str, tensors: Tensors, plain: dict[str, Any], depth: 
     else:
         text = plain[path] = to_json(item)
         depends_on_item = isinstance(item, np.ndarray | type) or item.__class__ is not kind
-        if text == f"<{kind.__name__}>" and not depends_on_item and len(_opaque_types) < _MOST_OPAQUE_TYPES:
+        if text == f"<{kind.__name__}>" and not depends_on_item and len(_opaque_types) < _MOST_REMEMBERED_TYPES:
             _opaque_types[kind] = text
 
 
@@ -97,13 +98,15 @@ def split_result(result: Any, plain: dict[str, Any]) -> Tensors:
 def add_settings(attributes: dict[str, Any], plain: dict[str, Any]) -> None:
     """Add a module's public attributes that are settings to the plain arguments of its call."""
     for name, attribute in attributes.copy().items():
-        if name[0] != "_":
+        if name[0] != "_" and type(attribute) not in _no_settings:
             _add_setting(name, attribute, plain)
 
 
 def _add_setting(name: str, attribute: Any, plain: dict[str, Any]) -> None:
     if is_setting(attribute):
         plain[f"self.{name}" if name in plain else name] = to_json(attribute)
+    elif not isinstance(attribute, _SEQUENCES) and len(_no_settings) < _MOST_REMEMBERED_TYPES:
+        _no_settings.add(type(attribute))
 
 
 def _from_array(array: "np.ndarray[Any, Any]") -> torch.Tensor:
@@ -165,4 +168,5 @@ def _shortened(start: str, whole: Any) -> str:
     return f"{start}... ({len(whole)} in all, hash {xxhash.xxh3_64_hexdigest(ascii(whole).encode())})"
 
 
-share(longest_list=_LONGEST_LIST, opaque_types=_opaque_types, add_setting=_add_setting)
+share(longest_list=_LONGEST_LIST, longest_text=_LONGEST_TEXT)
+share(no_settings=_no_settings, opaque_types=_opaque_types, add_setting=_add_setting)

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
+#pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma")
 #endif
 
 #define LANES 16
@@ -38,11 +38,15 @@ INLINE uint64_t hash_words(const char *data, const uint32_t *keys, size_t n) {
     size_t i = 0;
 #pragma GCC unroll 2
     for (; i + 32 <= n; i += 32) { /* two sets of sums, because an addition may take two cycles */
+        /* The processor's own prefetch stops at the end of a page. */
+        __builtin_prefetch(data + 4 * i + BLOCK);
+        __builtin_prefetch(data + 4 * i + BLOCK + 64);
         add_words(keyed(data, keys, i), &products, &words);
         add_words(keyed(data, keys, i + 16), &more_products, &more_words);
     }
     for (; i < n; i += 8)
-        add_words(_mm512_maskz_loadu_epi32(0xFF, data + 4 * i) ^ _mm512_maskz_loadu_epi32(0xFF, keys + i), &products, &words);
+        add_words(_mm512_maskz_loadu_epi32(0xFF, data + 4 * i) ^ _mm512_maskz_loadu_epi32(0xFF, keys + i),
+                  &products, &words);
     words = _mm512_add_epi32(words, more_words);
     words = _mm512_slli_epi64(_mm512_add_epi32(words, _mm512_srli_epi64(words, 32)), 32);
     products = _mm512_add_epi64(_mm512_add_epi64(products, more_products), words);

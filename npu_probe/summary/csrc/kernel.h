@@ -71,7 +71,8 @@ typedef struct {
     Census (*separate)(const float *x, size_t n, float *kept, float *masks, char *left_out);
     void (*sketch)(const float *x, size_t n, size_t row, float *partial, const char *ahead, size_t lines);
     void (*fold)(float *partial, uint64_t page, double *sketch);
-    void (*transpose)(char *to, size_t to_stride, const char *from, ptrdiff_t from_stride); /* 16 x 16 words; optional */
+    /* Of 16 x 16 elements of four bytes. It may be NULL. */
+    void (*transpose)(char *to, size_t to_stride, const char *from, ptrdiff_t from_stride);
 } Passes;
 
 #define MASK_SCALE 0x1p-74f /* `separate` scales masks by this, so that float holds their squares */

@@ -189,7 +189,8 @@ static const char *choose_passes(PyObject *most) {
     passes = &avx2_passes;
     /* VBMI leaves out Skylake and Cascade Lake, where 512-bit code lowers the clock for the model's own code too. */
     if (!PyUnicode_CompareWithASCIIString(most, "avx2") || !__builtin_cpu_supports("avx512vbmi") ||
-        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl"))
+        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512vl"))
         return "avx2";
     passes = &avx512_passes;
     return "avx512";

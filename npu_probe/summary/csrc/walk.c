@@ -125,7 +125,8 @@ INLINE void transpose(const Passes *passes, char *to, size_t pitch, const char *
         for (size_t column = band; column < MIN(2 * band, columns - first); column++)
             __builtin_prefetch(source + (ptrdiff_t)column * stride);
         if (width == 4 && n == band && passes->transpose)
-            for (; row + band <= rows; row += band) passes->transpose(target + row * pitch, pitch, source + row * width, stride);
+            for (; row + band <= rows; row += band)
+                passes->transpose(target + row * pitch, pitch, source + row * width, stride);
         if ((width == 2 || width == 4) && n % side == 0)
             for (; row + side <= rows; row += side)
                 for (size_t column = 0; column < n; column += side)

@@ -2,7 +2,7 @@
 
 import copy
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from npu_probe.recording.call_sites import Source
 from npu_probe.recording.context import Call
@@ -48,7 +48,7 @@ class Replay:
     def _queue_values(self) -> None:
         writer, lines = self._recorder.writer, self._tape.lines
         summaries = iter(copy_out([item.summary for item in lines if item.summary is not None]))
-        for captured, pending, kept in lines:
+        for captured, pending, kept in map(astuple, lines):
             known = self._values[captured.id] = self._value(captured)
             known.measured, known.saved = pending is not None or captured.summary is not None, kept is not None
             if pending is None and kept is None:
