@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from npu_probe.numerics.operators import adds_scaled_self, allocates, only_moves, reads_only_shape
+from npu_probe.numerics.operators import (
+    adds_scaled_self,
+    allocates,
+    base_name,
+    only_moves,
+    reads_only_shape,
+    scales_loss,
+)
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value
 
@@ -26,6 +33,22 @@ def in_graph(record: Record) -> bool:
 def is_transparent(record: Record) -> bool:
     """Whether it is an operator that computes nothing."""
     return record.line.kind == "op" and only_moves(record.line.op)
+
+
+def is_view(record: Record) -> bool:
+    """Whether it is an operator whose result lies in its input's memory."""
+    return record.line.kind == "op" and bool(record.outputs) and record.outputs[0].content.base is not None
+
+
+def keeps_loss_scale(record: Record) -> bool:
+    """In a run with a loss scale: whether it is GradScaler's own operator, or its arithmetic on single numbers."""
+    values = (*record.inputs, *record.outputs)
+    return record.call is None and (scales_loss(record.op) or all(value.content.size == 1 for value in values))
+
+
+def sums_gradients(record: Record) -> bool:
+    """Autograd adds the gradients of a value as they come, so a cast on the way changes what each partial sum holds."""
+    return record.line.phase == "backward" and base_name(record.line.op) == "add"
 
 
 def is_update(record: Record) -> bool:
@@ -75,6 +98,12 @@ def maker_of(content: Content) -> Record | None:
         if maker is None or not sources or not is_transparent(maker) or content.replaces or allocates(maker.op):
             return maker
         content = sources[0]
+
+
+def is_filled_by_index(content: Content) -> bool:
+    """Whether an indexed write has filled an unknown part of it, so that the rest may be as `empty` left it."""
+    maker = (content.base or content).producer
+    return maker is not None and maker.line.kind == "op" and not only_moves(maker.line.op)
 
 
 def plain_results(record: Record) -> dict[str, Any]:

@@ -7,15 +7,15 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from npu_probe.analysis.across_ranks import Arising, across_ranks
 from npu_probe.analysis.align.names import MapSource
 from npu_probe.analysis.choice import Wanted, some
+from npu_probe.analysis.explain.across_ranks import Arising, across_ranks
 from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
-from npu_probe.analysis.step_comparison import StepResult
+from npu_probe.analysis.step_comparison import StepResult, rounded_up
 from npu_probe.analysis.tables.files import Tables, open_tables
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
@@ -153,7 +153,8 @@ class _Sums:
 
     def __init__(self) -> None:
         self._resolutions: Counter[float] = Counter()
-        self._weakest = self._unchecked = ""
+        self._weakest: dict[str, tuple[float, str]] = {}
+        self._unchecked = ""
         self._loss_scale: tuple[str, bool] | None = None
 
     def add(self, result: Comparison, step: StepResult) -> None:
@@ -162,8 +163,8 @@ class _Sums:
         result.notes += [note for note in step.notes if note not in result.notes]
         result.largest_error = max(result.largest_error, step.largest_error)
         result.same_bits &= step.same_bits
-        if max(step.resolutions) > max(self._resolutions, default=0.0):
-            self._weakest = step.weakest
+        for phase, weakest in step.weakest.items():
+            self._weakest[phase] = max(weakest, self._weakest.get(phase, weakest))
         self._resolutions.update(step.resolutions)
         self._unchecked = self._unchecked or step.unchecked
         self._loss_scale = step.loss_scale or self._loss_scale
@@ -173,7 +174,10 @@ class _Sums:
             counts = itertools.accumulate(count for _, count in ordered)
             half = self._resolutions.total() / 2
             typical = next(size for (size, _), count in zip(ordered, counts, strict=True) if count >= half)
-            result.resolution = Resolution(typical, ordered[-1][0], self._weakest)
+            by_phase = {phase: rounded_up(size) for phase, (size, _) in self._weakest.items()}
+            phase = max(by_phase, key=by_phase.__getitem__)
+            where = f"{self._weakest[phase][1] or 'the top level'} ({phase})"
+            result.resolution = Resolution(typical, by_phase[phase], where, by_phase)
         if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):
             result.gaps.append(f"{count:,} {'call' if count == 1 else 'calls'} could not be checked. {self._unchecked}")
         if self._loss_scale is not None:
@@ -200,7 +204,7 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
             reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
             yield f"The {side} is not whole. {' '.join(reasons[:1])} Record it again; to see what it has: {show}"
         if run.header().config.get("task") == "structure":
-            yield f"The {side} holds only structure. Record it with `npu-probe run --task statistics` to compare values."
+            yield f"The {side} holds only structure. To compare values, use `npu-probe run --task statistics`."
         elif not run.steps:
             yield f"The {side} has no records. {' '.join(run.warnings[:1])} To see why: {show}"
     yield from plan.choice.gaps()
@@ -208,7 +212,8 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
     if coverage.uncovered and is_monitored(plan.target):
         yield f"{coverage.uncovered:,} calls could not be checked, such as {', '.join(coverage.uncovered_examples)}."
     elif coverage.total and not coverage.judged and not coverage.uncovered:
-        yield f"No call could be checked. To see each: {shlex.join(['npu-probe', 'compare', *dumps, '--csv', 'calls.csv'])}"
+        command = shlex.join(["npu-probe", "compare", *dumps, "--csv", "calls.csv"])
+        yield f"No call could be checked. To see each: {command}"
     elif plan.target.steps and plan.reference.steps and not any(plan.choice.steps.values()):
         yield "No step was compared. Choose them with --steps and --reference-steps."
 

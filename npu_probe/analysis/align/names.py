@@ -9,8 +9,8 @@ from typing import Any
 
 from npu_probe.analysis.align.view import View, at_path
 from npu_probe.analysis.calls import is_update
-from npu_probe.errors import ConfigError
 from npu_probe.config.files import read_mapping
+from npu_probe.errors import ConfigError
 from npu_probe.storage.records import Value
 
 MapSource = str | os.PathLike[str] | Mapping[str, str]
@@ -57,7 +57,9 @@ class ModuleMap:
             record.module = names[record.module]
         for record in view.records:
             if is_update(record):
-                record.inputs, record.outputs = (list(map(self._moved, each)) for each in (record.inputs, record.outputs))
+                record.inputs, record.outputs = (
+                    list(map(self._moved, each)) for each in (record.inputs, record.outputs)
+                )
             elif record.kind == "module" and record.phase == "backward":
                 record.outputs = [self._moved(value) if value.written else value for value in record.outputs]
         return view

@@ -123,7 +123,7 @@ class ModuleSource:
         if opened is not None:
             try:
                 with internals.no_torch_function():
-                    self._after(frame, named, opened, result)
+                    self._after(frame, module, named, opened, result)
             except NonFiniteError:
                 raise
             except Exception as error:
@@ -180,13 +180,15 @@ class ModuleSource:
         add_settings(vars(module), call.arguments)
         return OpenCall(choice, edges, call, writable, internals.versions(writable.values()))
 
-    def _after(self, frame: Frame, named: Named, opened: OpenCall, result: Any) -> None:
+    def _after(self, frame: Frame, module: nn.Module, named: Named, opened: OpenCall, result: Any) -> None:
         recorder, call = self._recorder, opened.call
         outputs = split_result(result, call.returned if call is not None else {})
         if opened.edges is not None:
             self._gradients.follow(frame, named.op, opened.choice, opened.edges, outputs)
         if call is not None:
             call.outputs = recorder.values.read_all(outputs, "activation", opened.choice, call.id)
+            if call.inputs and call.inputs[-1][2] == "buffer":
+                _take_up_new_buffers(module, call, opened)
             if (versions := internals.versions(opened.writable.values())) != opened.versions:
                 self._add_writes(call, opened, versions, outputs)
             if frame.writes:
@@ -194,7 +196,7 @@ class ModuleSource:
             recorder.emit(call, frame.source, frame.step)
 
     def _add_writes(self, call: Call, opened: OpenCall, versions: list[int], outputs: Tensors) -> None:
-        """Inputs and buffers that the call changed in place are results too."""
+        """Inputs and buffers that the call changed are results too."""
         changed = {
             index for index, old, new in zip(opened.writable, opened.versions, versions, strict=True) if old != new
         }
@@ -207,3 +209,13 @@ class ModuleSource:
                 if not any(tensor is output for _, output in outputs):
                     after = self._recorder.values.read(tensor, role, opened.choice, call.id, doubt=True)
                     call.outputs.append((path, after, role, True))
+
+
+def _take_up_new_buffers(module: nn.Module, call: Call, opened: OpenCall) -> None:
+    """Puts in the buffers that the call has assigned anew, with an earlier version that no tensor has."""
+    buffers = internals.own_tensors(innermost(module))[1]
+    for place, (index, tensor) in enumerate(opened.writable.items()):
+        name, _, role, _ = call.inputs[index]
+        now = buffers.get(name) if role == "buffer" else None
+        if now is not None and now is not tensor and now.device == tensor.device:  # and not just offloaded
+            opened.writable[index], opened.versions[place] = now, -2
