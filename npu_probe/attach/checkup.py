@@ -21,10 +21,12 @@ def _torch_npu() -> str:
 
 
 def _summary_path() -> str:
+    from npu_probe import short_path
     from npu_probe.summary.native import INSTRUCTION_SET
 
     if INSTRUCTION_SET is not None:
-        return f"C kernel ({INSTRUCTION_SET}) on the CPU, torch operators on devices"
+        slower = "" if short_path.AVAILABLE else "; recording is slower, because its short path in C was not built"
+        return f"C kernel ({INSTRUCTION_SET}) on the CPU, torch operators on devices{slower}"
     reason = "NPU_PROBE_NATIVE=0" if os.environ.get("NPU_PROBE_NATIVE") == "0" else "the C kernel was not built"
     return f"torch operators, which are slower on the CPU: {reason}"
 

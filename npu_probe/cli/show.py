@@ -9,9 +9,12 @@ from npu_probe.errors import DumpError
 from npu_probe.interop.loading import load
 from npu_probe.report.listing import overview, record_details, record_line
 from npu_probe.report.metrics import metric_line, step_remark
+from npu_probe.storage.excerpt import Excerpt
 from npu_probe.storage.merging import Tables
 from npu_probe.storage.metrics import is_monitored
+from npu_probe.storage.process import ProcessDump
 from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Record
 
 Listing = tuple[str, int, Iterable[str]]  # a heading, the number of entries, and the entries
 
@@ -50,9 +53,15 @@ def show(dump: str, step: int | None, rank: int | None, pattern: str | None, det
 
 
 def _records(run: Run, step: int, ranks: list[int], pattern: str | None, details: bool) -> Listing:
-    records = [record for record in run.records(step, ranks[0]) if pattern is None or record.matches(pattern)]
+    records: Iterable[Record]
+    if isinstance(process := run.process(ranks[0]), ProcessDump):
+        excerpt = Excerpt(process, step, ranks[0], pattern)
+        count, records = len(excerpt), excerpt.records()
+    else:
+        matching = [record for record in run.records(step, ranks[0]) if pattern is None or record.matches(pattern)]
+        count, records = len(matching), matching
     entries = ("\n".join(record_details(record)) if details else record_line(record) for record in records)
-    return f"Step {step}, rank {ranks[0]}", len(records), entries
+    return f"Step {step}, rank {ranks[0]}", count, entries
 
 
 def _metrics(run: Run, step: int, ranks: list[int], pattern: str | None, details: bool) -> Listing:

@@ -135,6 +135,7 @@ class Recorder:
 
     def end_step(self, goes_on: bool = False) -> None:
         """Unless recording `goes_on` in another step, the calls that other threads are inside lose their records."""
+        self.thread()  # so that the short path, which takes no lock, knows of this thread
         with self.lock:
             if self._step_open:
                 for callback in self._before_step_ends:

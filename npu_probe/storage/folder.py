@@ -44,7 +44,7 @@ def read_header(folder: Path) -> Header:
     path = folder / HEADER_FILE
     try:
         with path.open("rb") as file:
-            text = file.read(_MOST_HEADER_BYTES + 1)
+            text = file.read(min(os.fstat(file.fileno()).st_size, _MOST_HEADER_BYTES) + 1)  # `read` allocates it all
         if len(text) > _MOST_HEADER_BYTES:
             raise msgspec.DecodeError(f"it is larger than {_MOST_HEADER_BYTES >> 20} MiB")
         fields = msgspec.json.decode(text)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -43,10 +44,36 @@ class ProcessDump:
         foreign = [line for line in lines if type(line) is StepStart and line.step != step]
         if foreign:
             del lines[lines.index(foreign[0]) :]
-        # A step goes on after a marker that a flush wrote, so only the last line counts.
-        if self.complete and not (lines and type(lines[-1]) is StepEnd):
-            self._damaged(f"Step {step} in {self.folder} has no end marker, so the dump is incomplete.")
+        self._check_end(step, lines[-1] if lines else None)
         return lines
+
+    def scan_step(self, step: int) -> Iterator[tuple[int, int, Line]]:
+        """The same lines one at a time, each after its segment and offset."""
+        stop, last = self._next_start.get(step), None
+        for segment, offset, line in self._lines_from(self.starts[step]):
+            if (type(line) is StepStart and line.step != step) or (stop is not None and (segment, offset) >= stop):
+                break
+            last = line
+            yield segment, offset, line
+        self._check_end(step, last)
+
+    def lines_at(self, places: Iterable[tuple[int, int]]) -> Iterator[Line]:
+        """Lines that `scan_step` has found, by segment and offset."""
+        for segment, in_segment in itertools.groupby(places, operator.itemgetter(0)):
+            path = self.folder / fmt.segment_name(segment)
+            try:
+                with path.open("rb") as file:
+                    for _, offset in in_segment:
+                        file.seek(offset)
+                        if (line := _RECORDS.decode(file.readline())) is not None:
+                            yield line
+            except (OSError, ValueError):
+                raise DumpError(f"{path} changed while it was being read. Open the dump again.") from None
+
+    def _check_end(self, step: int, last: Line | None) -> None:
+        """A step goes on after a marker that a flush wrote, so only the last line counts."""
+        if self.complete and type(last) is not StepEnd:
+            self._damaged(f"Step {step} in {self.folder} has no end marker, so the dump is incomplete.")
 
     def _damaged(self, message: str) -> None:
         self.complete = False

@@ -119,6 +119,10 @@ class Value:
         return f"<Value {self.path} {self.dtype}{list(self.shape)} {facts}>"
 
 
+def matches_any(pattern: str, *texts: str) -> bool:
+    return any(text == pattern or fnmatchcase(text, pattern) for text in texts)
+
+
 def _from_call(name: str) -> Any:
     return property(lambda record: getattr(record.line, name))
 
@@ -199,7 +203,7 @@ class Record:
 
     def matches(self, pattern: str) -> bool:
         """Whether its name, module or operator is this text, or matches it as a glob."""
-        return any(text == pattern or fnmatchcase(text, pattern) for text in (self.name, self.module, self.op))
+        return matches_any(pattern, self.name, self.module, self.op)
 
     def __repr__(self) -> str:
         return f"<Record {self.name} step={self.step} rank={self.rank}>"

@@ -1,7 +1,8 @@
 """Builds the records of one step from its lines: merges equal values, and links and names the calls."""
 
 import functools
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Line, SourceLine, ValueLine
@@ -10,10 +11,14 @@ from npu_probe.storage.records import Content, Record, Value
 from npu_probe.storage.tensors import TensorStore
 
 _UNREAD = (fmt.VIEW, fmt.DEFERRED)
+_REPEAT = re.compile("[1-9][0-9]{0,17}")
 _Sizes = tuple[int, ...]
 
 
-def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStore) -> list[Record]:
+def build_records(
+    lines: Iterable[Line], step: int, rank: int, store: TensorStore, names: Mapping[int, str] | None = None
+) -> list[Record]:
+    """Give `names`, by id, if the lines are only a part of the step: a name counts the calls before it."""
     contents: dict[int, Content] = {}
     sources: dict[int | None, SourceLine] = {}
     records: dict[int | None, Record] = {}
@@ -30,7 +35,8 @@ def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStor
             else:
                 early[line.id] = line
         elif type(line) is CallLine and line.kind in fmt.RECORD_KINDS:
-            records[line.id] = Record(line, _name(line, counts), step, rank, sources.get(line.source))
+            name = spell_name(*next_name(line, counts)) if names is None else names[line.id]
+            records[line.id] = Record(line, name, step, rank, sources.get(line.source))
         elif type(line) is SourceLine:
             sources[line.id] = line
     for id in sorted(early):
@@ -47,18 +53,25 @@ def build_records(lines: Iterable[Line], step: int, rank: int, store: TensorStor
     return list(records.values())
 
 
-def _name(call: CallLine[int], counts: dict[str, int]) -> str:
+def next_name(call: CallLine[int], counts: dict[str, int]) -> tuple[str, int]:
+    """The stem of the call's name, and the number of this repeat. `counts` has the next number for each stem."""
     if call.name is not None:
         stem = call.name
     else:
         phase = "recomputed" if "recomputed" in call.flags else call.phase
         stem = f"{call.module}:{call.op}:{phase}" if call.module else f"{call.op}:{phase}"
-    name = stem
-    while name in counts:  # a second round only if a given name ends like a repeat
-        name = f"{stem}#{counts[stem]}"
-        counts[stem] += 1
-    counts[name] = 1
-    return name
+    repeat = counts.get(stem)
+    if repeat is None:  # a given name may end like a repeat that there has been
+        other, _, number = stem.rpartition("#")
+        repeat = int(other in counts and _REPEAT.fullmatch(number) is not None and int(number) < counts[other])
+    while repeat and f"{stem}#{repeat}" in counts:
+        repeat += 1
+    counts[stem] = repeat + 1
+    return stem, repeat
+
+
+def spell_name(stem: str, repeat: int) -> str:
+    return f"{stem}#{repeat}" if repeat else stem
 
 
 def _missing(id: int, store: TensorStore) -> Content:
