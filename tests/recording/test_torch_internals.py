@@ -1,5 +1,7 @@
 """Pins the private torch behaviour that recording relies on, so that a new release fails here first."""
 
+import sys
+
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -67,6 +69,12 @@ def test_dynamo_skips_a_hidden_frame_and_shows_that_it_is_on():
         torch._C._dynamo.eval_frame.set_eval_frame(previous)
     assert seen == [(False, True)]
     assert internals.dynamo_callback() is None
+
+
+def test_asking_for_dynamo_costs_none_no_reference():
+    before = sys.getrefcount(None)
+    assert not any(internals.is_traced_or_compiled() for _ in range(2000))
+    assert sys.getrefcount(None) > before - 1000
 
 
 def test_wrappers_are_recognised():

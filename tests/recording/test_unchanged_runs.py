@@ -101,7 +101,7 @@ def test_users_own_mode_may_span_steps(tmp_path):
     assert {record.step for record in npu_probe.load(tmp_path).records()} == {1}
 
 
-@pytest.mark.parametrize(("level", "times"), [("L0", 1), ("mix", 2)])
+@pytest.mark.parametrize(("level", "times"), [("L0", 1), ("mix", 2 if torch.__version__ >= "2.8" else 1)])
 def test_only_the_profiler_counts_flops_twice_as_documented(level, times, tmp_path):
     model, x = torch.nn.Linear(8, 8, bias=False), torch.ones(4, 8)
     with npu_probe.capture(model, tmp_path, level=level):

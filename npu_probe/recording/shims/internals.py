@@ -228,7 +228,19 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
+@hide_from_dynamo(callees_too=False)
+def _swapped_callback() -> object:
+    callback = _eval_frame.set_eval_frame(None)
+    if callback is not None:
+        _eval_frame.set_eval_frame(callback)
+    return callback
+
+
+# In torch 2.7 and 2.9, the getter returns a reference that it does not own. Up to Python 3.11, that frees None after
+# some 100,000 calls, which aborts the process.
+dynamo_callback: Callable[[], object] = (
+    _eval_frame.get_eval_frame_callback if torch.__version__ >= "2.13" else _swapped_callback
+)
 
 
 @hide_from_dynamo(callees_too=False)  # with its callees hidden, it would find Dynamo switched off
