@@ -4,9 +4,16 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+from packaging.version import Version
+
 ROOT = Path(__file__).parent.parent
+needs_graph_taps = pytest.mark.skipif(
+    Version(version("torch")).release < (2, 13), reason="this torch cannot hold our operators in a compiled graph"
+)
 
 
 def find(run, op=None, **fields):

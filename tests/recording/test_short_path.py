@@ -131,6 +131,7 @@ def test_no_reference_is_leaked_or_lost(options, tmp_path):
                 run(), train(trained), probe.step()
         del trained, model, run, probe
         gc.collect()
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # it holds on to names
         return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, constants)])
 
     census("warm", 20)

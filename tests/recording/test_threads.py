@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_probe
 from tests.cases.workloads import Fn
-from tests.support import find, run_script
+from tests.support import find, needs_graph_taps, run_script
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_an_update_that_raises_is_marked(record):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the backend cannot tap inside graphs there")
+@needs_graph_taps
 def test_a_compiled_model_serves_threads(tmp_path, eager_switching):
     model = Fn(lambda s, x: s.net(x), net=nn.Sequential(nn.Linear(8, 8), nn.Tanh())).requires_grad_(False)
     compiled = torch.compile(model, backend="npu_probe", options={"inner": "aot_eager", "dump_path": tmp_path})

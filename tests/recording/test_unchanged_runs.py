@@ -101,7 +101,7 @@ def test_users_own_mode_may_span_steps(tmp_path):
     assert {record.step for record in npu_probe.load(tmp_path).records()} == {1}
 
 
-@pytest.mark.parametrize(("level", "times"), [("L0", 1), ("mix", 2 if torch.__version__ >= "2.8" else 1)])
+@pytest.mark.parametrize(("level", "times"), [("L0", 1), ("mix", 2 if torch.__version__ >= "2.13" else 1)])
 def test_only_the_profiler_counts_flops_twice_as_documented(level, times, tmp_path):
     model, x = torch.nn.Linear(8, 8, bias=False), torch.ones(4, 8)
     with npu_probe.capture(model, tmp_path, level=level):
@@ -111,3 +111,19 @@ def test_only_the_profiler_counts_flops_twice_as_documented(level, times, tmp_pa
             model(x)
     assert counter.get_total_flops() == 2 * 4 * 8 * 8
     assert sum(event.flops for event in profiler.events()) == times * counter.get_total_flops()
+
+
+@pytest.mark.slow
+def test_our_backend_runs_on_any_torch_and_passes_no_wrong_weight(tmp_path):
+    """tests/compiled needs torch 2.13. An older one records less, and must not crash."""
+    x = torch.ones(4, 16)
+    for name, shift in (("target", 1), ("reference", 0)):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        model = mlp()
+        next(model.parameters()).data += shift
+        options = {"inner": "aot_eager", "dump_path": tmp_path / name}
+        assert torch.equal(torch.compile(model, backend="npu_probe", options=options)(x), model(x))
+        npu_probe.Probe.open_probes[0].close()
+    torch._dynamo.reset()
+    assert npu_probe.compare(tmp_path / "target", tmp_path / "reference").verdict == "diverged"

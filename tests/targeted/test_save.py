@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import npu_probe
-from tests.support import find
+from tests.support import find, needs_graph_taps
 from tests.test_cli import invoke
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,7 @@ def assert_like_eager(tmp_path, checkpointed=False):
     ("backend", "dynamic", "checkpointed"),
     [("eager", False, False), ("aot_eager", True, False), ("aot_eager", False, True), ("inductor", False, False)],
 )
+@needs_graph_taps
 def test_one_graph_serves_with_and_without_a_probe(tmp_path, backend, dynamic, checkpointed):
     counter, model = CompileCounterWithBackend(backend), Model(checkpointed)
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=dynamic)
@@ -92,6 +93,7 @@ def test_one_graph_serves_with_and_without_a_probe(tmp_path, backend, dynamic, c
 
 
 @pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+@needs_graph_taps
 def test_with_our_backend(tmp_path, inner):
     options = {"dump_path": tmp_path / "run", "inner": inner}
     step(torch.compile(Model(), backend="npu_probe", fullgraph=True, options=options))
@@ -103,6 +105,7 @@ def test_with_our_backend(tmp_path, inner):
     assert npu_probe.compare(tmp_path / "run", tmp_path / "mix").verdict in ("identical", "rounding")
 
 
+@needs_graph_taps
 def test_the_method_vmap_and_a_graph_break(tmp_path):
     def inner(row):
         probe.save("rows", row)
@@ -156,6 +159,7 @@ def test_a_parameter_that_is_saved_in_each_micro_batch_has_one_gradient_in_each(
 
 
 @pytest.mark.parametrize("kind", ["cond", "region"])
+@needs_graph_taps
 def test_a_subgraph_that_cannot_hold_it_keeps_its_gradient(tmp_path, kind):
     def body(x):
         npu_probe.save("inside", x)
@@ -174,6 +178,7 @@ def test_a_subgraph_that_cannot_hold_it_keeps_its_gradient(tmp_path, kind):
     assert set(saved(tmp_path)) == {"outside", "outside:grad"}
 
 
+@needs_graph_taps
 def test_inside_a_compiled_autograd_function(tmp_path):
     class Double(torch.autograd.Function):
         @staticmethod

@@ -192,6 +192,7 @@ def test_bad_rules(tmp_path, rule):
 
 @pytest.mark.slow
 def test_on_a_device_and_through_a_collective(tmp_path):
+    pytest.importorskip("tests.fake_npu")
     source = """
         import torch, torch.distributed as dist, npu_probe
         from tests import fake_npu

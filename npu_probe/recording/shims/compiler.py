@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import re
 import threading
@@ -116,7 +117,8 @@ def wrapping_aten_compilers(wrap: Callable[[Compiler, bool], Compiler]) -> Itera
             compilers = wrap(forward, False), wrap(backward or forward, True), wrap(inference or forward, False)
             return original(state, capture, partition, *compilers)
 
-        if original is not None:
+        # In torch 2.7 it is absent and in 2.9 it takes other arguments, so only a graph's boundary is recorded.
+        if original is not None and len(inspect.signature(original).parameters) == 6:
             undo.callback(patch(aot_autograd, name, compile))
         # A cached graph would come back without taps, or with those of another plan.
         undo.enter_context(config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
