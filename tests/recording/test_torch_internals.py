@@ -1,5 +1,7 @@
 """Pins the private torch behaviour that recording relies on, so that a new release fails here first."""
 
+import sys
+
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -69,6 +71,12 @@ def test_dynamo_skips_a_hidden_frame_and_shows_that_it_is_on():
     assert internals.dynamo_callback() is None
 
 
+def test_asking_for_dynamo_costs_none_no_reference():
+    before = sys.getrefcount(None)
+    assert not any(internals.is_traced_or_compiled() for _ in range(2000))
+    assert sys.getrefcount(None) > before - 1000
+
+
 def test_wrappers_are_recognised():
     inner = nn.ReLU()
     compiled = torch.compile(inner, backend="eager")
@@ -87,6 +95,19 @@ def test_hooks_of_a_parents_step_are_told_apart():
     optimizer.register_step_pre_hook(lambda called, *_: seen.append(internals.is_inner_update(called)))
     optimizer.step()
     assert seen == [False, True]
+
+
+def test_the_first_optimizer_of_a_class_shows():
+    class Base(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    class Derived(Base):
+        pass
+
+    assert not internals.has_made_an_optimizer(Base)
+    Derived([nn.Parameter(torch.ones(1))], {})
+    assert internals.has_made_an_optimizer(Base)
 
 
 def test_clipping_and_the_loss_scale_can_be_seen(monkeypatch):

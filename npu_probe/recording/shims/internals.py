@@ -1,6 +1,7 @@
 """Every private torch name that recording relies on. tests/recording/test_torch_internals.py pins them."""
 
 import contextlib
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,8 @@ from torch import nn
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from npu_probe.short_path import accelerated, share
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
@@ -44,8 +47,7 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 dispatch_keys: Callable[[torch.Tensor], Any] = _C._dispatch_keys  # `raw_repr()` of it is an integer
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
 def dtypes_in_graph(roots: Iterable[Any]) -> Iterator[torch.dtype]:
@@ -64,8 +66,14 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+@accelerated
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@accelerated
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(version, tensors))
 
 
 def autocast_flags() -> tuple[str, ...]:
@@ -76,6 +84,12 @@ def autocast_flags() -> tuple[str, ...]:
 
 
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def has_made_an_optimizer(kind: type = torch.optim.Optimizer) -> bool:
+    """Whether one of this class or a subclass was ever made. The first of each class gets hooks around its `step`."""
+    step = vars(kind).get("step")
+    return hasattr(step, "hooked") or any(map(has_made_an_optimizer, type.__subclasses__(kind)))
 
 
 def open_updates(optimizer: object, thread: int | None = None) -> int:
@@ -215,7 +229,19 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-dynamo_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
+@hide_from_dynamo(callees_too=False)
+def _swapped_callback() -> object:
+    callback = _eval_frame.set_eval_frame(None)
+    if callback is not None:
+        _eval_frame.set_eval_frame(callback)
+    return callback
+
+
+# In torch 2.7 and 2.9, the getter returns a reference that it does not own. Up to Python 3.11, that frees None after
+# some 100,000 calls, which aborts the process.
+dynamo_callback: Callable[[], object] = (
+    _eval_frame.get_eval_frame_callback if torch.__version__ >= "2.13" else _swapped_callback
+)
 
 
 @hide_from_dynamo(callees_too=False)  # with its callees hidden, it would find Dynamo switched off
@@ -249,7 +275,7 @@ def is_compiler_graph(module: nn.Module) -> bool:
 
 
 def runs_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or is_compiled_wrapper(module)
+    return module._compiled_call_impl is not None or ("_orig_mod" in module._modules and is_compiled_wrapper(module))
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
@@ -278,3 +304,13 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> 
 
 def leaves(nest: Any) -> list[Any]:
     return _pytree.tree_leaves(nest)
+
+
+# The short path calls these descriptors directly, as looking them up would take longer than the call.
+_TENSOR, _STORAGE = vars(_C.TensorBase), vars(_C.StorageBase)
+share(Tensor=torch.Tensor, Parameter=nn.Parameter, get_version=_TENSOR["_version"])
+share(**{f"get_{name}": _TENSOR[name] for name in ("is_cpu", "dtype", "shape")})
+share(**{name: _TENSOR[name] for name in ("is_neg", "is_inference", "untyped_storage", "storage_offset", "stride")})
+share(data_ptr=_STORAGE["data_ptr"], nbytes=_STORAGE["nbytes"], is_grad_enabled=torch.is_grad_enabled)
+share(current_node=current_node, next_node_number=next_node_number, node_number=node_number)
+share(LEAF_NODE=LEAF_NODE, call_faithfully=call_faithfully)
