@@ -11,9 +11,8 @@ import pytest
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
-needs_graph_taps = pytest.mark.skipif(
-    Version(version("torch")).release < (2, 13), reason="this torch cannot hold our operators in a compiled graph"
-)
+IS_OLDER_TORCH = Version(version("torch")).release < (2, 13)  # docs/ascend.md says what is missing there
+needs_graph_taps = pytest.mark.skipif(IS_OLDER_TORCH, reason="this torch cannot hold our operators in a compiled graph")
 
 
 def find(run, op=None, **fields):

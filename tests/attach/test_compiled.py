@@ -3,7 +3,7 @@
 import pytest
 
 import npu_probe
-from tests.support import find, run_script
+from tests.support import IS_OLDER_TORCH, find, needs_graph_taps, run_script
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ TRAIN = """
 """
 
 
+@needs_graph_taps
 def test_the_backend_starts_the_recording_and_a_flush_leaves_it_whole(tmp_path):
     done = run_script(tmp_path, TRAIN, "dict(backend='npu_probe', options={'inner': 'aot_eager'})", NPU_PROBE="dump")
     assert done.stdout.split() == ["True"] * 3 and "ProbeWarning" not in done.stderr
@@ -39,6 +40,7 @@ def test_the_backend_starts_the_recording_and_a_flush_leaves_it_whole(tmp_path):
     assert {r.phase for r in run.records(step=0)} == {"forward", "backward", "optimizer"}
 
 
+@pytest.mark.skipif(IS_OLDER_TORCH, reason="it compiles the function once more")
 def test_another_backend_has_the_right_steps_and_is_no_pass(tmp_path):
     done = run_script(tmp_path, TRAIN, "dict(backend='aot_eager')", NPU_PROBE="dump")
     assert done.stderr.count("The compiled function 'loss' runs a model") == 1

@@ -356,6 +356,7 @@ def test_repro_stands_alone_and_sees_a_fix(record, replay, tmp_path):
 
 @pytest.mark.slow
 def test_check_on_a_device(tmp_path, replay):
+    pytest.importorskip("tests.fake_npu")
     source = """
         import torch, npu_probe
         from tests import fake_npu

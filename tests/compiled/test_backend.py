@@ -6,9 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_probe
 from tests.compiled.support import assert_blames, assert_healthy, boxed, flushed, probed, translating
-from tests.support import find, only, run_script
+from tests.support import find, needs_graph_taps, only, run_script
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_graph_taps]
 
 
 class Block(nn.Module):

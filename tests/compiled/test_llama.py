@@ -3,9 +3,9 @@ import torch
 
 from tests.compiled import support
 from tests.compiled.support import MLP, assert_blames, assert_healthy, flushed, llama, probed
-from tests.support import only
+from tests.support import needs_graph_taps, only
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_graph_taps]
 
 
 def compiled_run(dtype, folder, layers=2, **options):

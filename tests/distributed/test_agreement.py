@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from npu_probe.cli import main
 from tests.distributed.conftest import launch
+from tests.support import IS_OLDER_TORCH
 
 pytestmark = pytest.mark.slow
 each_level = pytest.mark.parametrize("level", ["L0", "mix"])
@@ -53,6 +54,7 @@ def test_different_initial_weights_unless_ignored(faults):
     assert judge("ranks", faults / "init-mix", "--ignore", "*")["verdict"] == "clean"
 
 
+@pytest.mark.skipif(IS_OLDER_TORCH, reason="it does not tell the reduction")
 def test_collectives_that_do_not_match(faults):
     (culprit,) = judge("ranks", faults / "collective-mix")["culprits"]
     assert (culprit["step"], culprit["cause"]) == (1, "collective")

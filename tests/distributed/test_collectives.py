@@ -3,7 +3,7 @@
 import pytest
 
 import npu_probe
-from tests.support import find, only
+from tests.support import IS_OLDER_TORCH, find, only
 
 
 @pytest.mark.parametrize("step", range(5), ids=["blocking", "async", "functional", "future", "never waited"])
@@ -13,7 +13,11 @@ def test_the_result_is_the_true_sum_though_one_rank_is_late(dumps, step, rank):
     (record,) = [r for r in run.records(step, rank) if r.collective]
     assert record.inputs[0].tensor().tolist() == [rank + 1.0] * 4
     assert record.outputs[0].tensor().tolist() == [3.0] * 4
-    assert (record.outputs[0].mean, record.collective.ranks, record.arguments["reduce_op"]) == (3.0, (0, 1), "sum")
+    assert (record.outputs[0].mean, record.collective.ranks, record.arguments["reduce_op"]) == (
+        3.0,
+        (0, 1),
+        None if IS_OLDER_TORCH else "sum",
+    )
     if step < 3:
         read = only(run, "aten.mul", step=step, rank=rank).inputs[0]
         assert (read.producer, read.unseen_write) == (record.name, False)

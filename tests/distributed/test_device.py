@@ -7,6 +7,7 @@ from tests.support import run_script
 
 @pytest.mark.slow
 def test_a_result_is_read_at_its_first_use_and_nothing_blocks(tmp_path):
+    pytest.importorskip("tests.fake_npu")
     source = """
     import threading, torch, npu_probe
     from npu_probe.recording.shims import internals

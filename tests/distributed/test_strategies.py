@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import npu_probe
+from npu_probe.recording.sources.collectives import UNKNOWN_REDUCTION
 from npu_probe.storage.format import Shard
 from npu_probe.summary.model import sketch_vector
-from tests.support import find
+from tests.support import IS_OLDER_TORCH, find
 
 each_strategy = pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tp"])
 each_level = pytest.mark.parametrize("level", ["L0", "L1", "mix"])
@@ -19,7 +20,10 @@ def test_equal_jobs_are_whole_and_identical(dumps, strategy, level):
         npu_probe.load(dumps / f"{strategy}-{level}-{name}") for name in ("statistics", "tensor", "again")
     )
     for run in (first, *others):
-        assert (run.complete, run.ranks, run.warnings) == (True, [0, 1], [])
+        assert (run.complete, run.ranks) == (True, [0, 1])
+        assert set(run.warnings) <= ({UNKNOWN_REDUCTION} if IS_OLDER_TORCH else set())
+        if IS_OLDER_TORCH and level == "L0":  # autograd sums gradients in place, which only the mode sees
+            continue
         assert not [record.name for record in run.records() for value in record.inputs if value.unseen_write]
     for other in others:
         result = npu_probe.compare(other, first)

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -152,7 +152,8 @@ def graph_run_by(function: Any) -> fx.GraphModule | None:
     if type(function) is fx.Interpreter:
         function = function.module
     if isinstance(function, FunctionType) and function.__code__.co_filename.startswith(_PLAIN_WRAPPERS):
-        found = (graph_run_by(cell.cell_contents) for cell in function.__closure__ or ())
+        filled = (cell for cell in function.__closure__ or () if cell != CellType())
+        found = (graph_run_by(cell.cell_contents) for cell in filled)
         return next((graph for graph in found if graph is not None), None)
     return function if isinstance(function, fx.GraphModule) else None
 

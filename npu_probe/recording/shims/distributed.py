@@ -69,7 +69,10 @@ def process_group(argument: Any) -> Any:
     return _C._distributed_c10d.ProcessGroup.unbox(argument) if isinstance(argument, torch.ScriptObject) else argument
 
 
-def reduction_name(boxed: Any) -> str:
+def reduction_name(boxed: Any) -> str | None:
+    """None in torch 2.7 and 2.9, where Python cannot look into the box."""
+    if not hasattr(boxed, "op"):
+        return None
     return str(_C._distributed_c10d.ReduceOp.RedOpType(boxed.op()).name).lower()
 
 

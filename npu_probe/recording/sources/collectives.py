@@ -1,6 +1,7 @@
 """Finds the group of a collective, its number in that group, and what it reads and writes on this rank."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from npu_probe.recording.shims import distributed
 from npu_probe.recording.sources.op_facts import OpFacts
 from npu_probe.storage.format import Collective
 
+UNKNOWN_REDUCTION = "This torch does not tell which reduction a collective does, so that is not compared between ranks."
 _NOTHING: frozenset[str] = frozenset()
 
 
@@ -23,7 +25,8 @@ class Launch(NamedTuple):
 class Collectives:
     """The backend's own counter also runs while we do not look. Ours stands in where it has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
         self._counts: Counter[str] = Counter()
         self._gloo_transfers: Counter[str] = Counter()  # gloo counts them too, but only on the two ranks involved
 
@@ -32,6 +35,8 @@ class Collectives:
         group = distributed.process_group(arguments.pop("group_name" if facts.is_functional else "process_group"))
         if not isinstance(arguments.get("reduce_op", ""), str):
             arguments["reduce_op"] = distributed.reduction_name(arguments["reduce_op"])
+            if arguments["reduce_op"] is None:
+                self._note(UNKNOWN_REDUCTION)
         is_root = arguments.get("root_rank", arguments.get("src")) == group.rank()
         overwritten = facts.overwritten
         if facts.collective == "broadcast_":

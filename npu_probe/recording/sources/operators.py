@@ -57,7 +57,7 @@ class OperatorMode(internals.TorchDispatchMode):
         self._recorder = recorder
         self._watches = watches
         self._has_met_shards = False
-        self._collectives = Collectives()
+        self._collectives = Collectives(recorder.note)
         self._kernels = Kernels(recorder) if recorder.config.level == "L2" else None
         self._checks = Checks(recorder) if recorder.config.task == "check" else None
         self._only_records = recorder.sees_operators and self._kernels is None and self._checks is None
