@@ -120,7 +120,7 @@ def test_our_backend_runs_on_any_torch_and_passes_no_wrong_weight(tmp_path):
     for name, shift in (("target", 1), ("reference", 0)):
         torch._dynamo.reset()
         torch.manual_seed(0)
-        model = mlp()
+        model = mlp().eval()
         next(model.parameters()).data += shift
         options = {"inner": "aot_eager", "dump_path": tmp_path / name}
         assert torch.equal(torch.compile(model, backend="npu_probe", options=options)(x), model(x))
