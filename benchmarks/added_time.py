@@ -1,9 +1,9 @@
 """The time that recording adds to a run, as a share of what another commit adds, with msprobe and an empty mode beside.
 
-    python -m benchmarks.added_time [--against cabcb8e] [--rounds 15] [--clock cpu] [--no-msprobe]
+    python -m benchmarks.added_time [--against cabcb8e] [--rounds 11] [--clock cpu] [--no-msprobe]
 
 The workloads and settings are those of `benchmarks.overhead`. Each version has a process of its own, and the two take
-turns, so that a slow moment of the machine meets both. In each turn a plain run follows the recorded one, and the
+turns, so that a slow moment of the machine meets both. In each turn a plain run precedes the recorded one, and the
 figures are medians of their differences. `--clock cpu` counts the CPU time of all threads, for a machine that is busy.
 """
 
@@ -56,7 +56,9 @@ def serve(tree, workload, clock):
         start = clock()
         with context():
             run()
-        return clock() - start
+        seconds = clock() - start
+        shutil.rmtree(folder, ignore_errors=True)
+        return seconds
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "dump"
@@ -65,11 +67,10 @@ def serve(tree, workload, clock):
         for line in sys.stdin:
             context = contexts[line.strip()]
             # A virtual machine may hand idle pages back to its host, and a run that meets them takes up to three times
-            # as long. So the saving of tensors is timed right after itself, as in a long run.
-            for _ in range(2 if "tensor" in line else 1):
-                recorded = timed(context)
-                shutil.rmtree(folder, ignore_errors=True)
-            print(timed(contextlib.nullcontext), recorded, flush=True)
+            # as long. So the saving of tensors is timed soon after an untimed one, as in a long run.
+            if "tensor" in line:
+                timed(context)
+            print(timed(contextlib.nullcontext), timed(context), flush=True)
 
 
 class Version:
@@ -135,7 +136,7 @@ def main():
     parser.add_argument("--against", default="cabcb8e", help="a commit, or a folder in which one is built")
     parser.add_argument("--workloads", default="train,decode")
     parser.add_argument("--settings", default=SETTINGS, type=lambda text: text.split(","))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     parser.add_argument("--msprobe", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
