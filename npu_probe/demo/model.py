@@ -18,6 +18,13 @@ class RMSNorm(nn.Module):
         return self.weight * (x * torch.rsqrt(mean_square + self.eps)).to(x.dtype)
 
 
+class FastGELU(nn.Module):
+    """The planted bug."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * torch.sigmoid(1.702 * x)
+
+
 class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -75,7 +75,7 @@ def test_aliases_and_writes_in_place_keep_each_error_where_it_arose(level, fault
         return model
 
     result = follow(both(build), level)
-    assert modules(result) == ([] if faulty is None else [faulty]) and not result.gaps, result
+    assert modules(result) == ([] if faulty is None else [faulty]) and not result.gaps, str(result)
 
 
 def test_a_cache_that_is_handed_in_is_written_and_followed(follow):
@@ -145,7 +145,7 @@ def test_a_wrong_update_is_found_once_and_later_steps_are_sharp(follow):
                 probe.step()
 
     result = follow(run)
-    assert [(each.parameter, each.step) for each in result.culprits] == [("2.bias", 0)], result
+    assert [(each.parameter, each.step) for each in result.culprits] == [("2.bias", 0)], str(result)
 
 
 def test_other_shapes_are_said_and_judged_as_in_a_free_run(leader, tmp_path):
@@ -213,4 +213,4 @@ def test_the_load_section_of_msprobe_follows(leader, tmp_path):
     with npu_probe.capture(model, config=file):
         model(X)
     result = npu_probe.compare(leader, tmp_path / "follower", steps=0)
-    assert result.followed and result.passed, result
+    assert result.followed and result.passed, str(result)

@@ -86,7 +86,7 @@ def test_functions_are_compared_forward_and_backward():
     assert npu_probe.assert_close(fused, eager, inputs=inputs).passed
     assert npu_probe.compare(fused, inputs=inputs).verdict == "rounding"
     wrong = npu_probe.compare(lambda *given: fused(*given, is_right=False), eager, inputs=inputs)
-    assert [culprit.phase for culprit in wrong.culprits] == ["backward"], wrong
+    assert [culprit.phase for culprit in wrong.culprits] == ["backward"], str(wrong)
 
 
 def test_dumps_are_kept_only_on_request_and_a_failure_names_its_report(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ LARGE, SMALL = "model.layers.0.mlp.up_proj", "model.layers.3.self_attn.v_proj"
 def check(follow, level, job, large=LARGE, small=SMALL):
     """`job(is_target, capture, faults)` calls `faults(model)`, and may pass it when the small one is to act."""
     healthy = follow(lambda is_target, capture: job(is_target, capture, lambda *_: None), level)
-    assert healthy.passed, healthy
+    assert healthy.passed, str(healthy)
 
     def run(is_target, capture):
         def faults(model, is_late=lambda: True):
@@ -26,7 +26,7 @@ def check(follow, level, job, large=LARGE, small=SMALL):
         job(is_target, capture, faults)
 
     faulty = follow(run, level)
-    assert modules(faulty) == [large, small], faulty
+    assert modules(faulty) == [large, small], str(faulty)
     assert faulty.culprits[1].error == pytest.approx(0.02, rel=0.1)
     return healthy, faulty
 
@@ -53,7 +53,7 @@ def test_dropout_in_a_modules_own_code_needs_its_operators(level, verdict, follo
             model(ids(), labels=ids()).loss.backward()
 
     result = follow(run, level)
-    assert result.verdict == verdict, result
+    assert result.verdict == verdict, str(result)
     assert all("random numbers that could not be followed" in gap and "--level mix" in gap for gap in result.gaps)
 
 
@@ -88,7 +88,7 @@ def test_generated_tokens_with_a_flip_and_left_padding(level, follow):
             model.generate(prompt, attention_mask=mask, max_new_tokens=32, min_new_tokens=32, do_sample=False)
 
     healthy, _ = check(follow, level, job)
-    assert any("otherwise" in note and "by a margin of" in note for note in healthy.notes), healthy
+    assert any("otherwise" in note and "by a margin of" in note for note in healthy.notes), str(healthy)
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -101,7 +101,9 @@ def test_sampled_tokens_are_forced(level, use_cache, follow):
             model.generate(ids(length=4), max_new_tokens=6, min_new_tokens=6, do_sample=True, use_cache=use_cache)
 
     result = follow(run, level)
-    assert result.passed and any("`input_ids`" in note or "random numbers" in note for note in result.notes), result
+    assert result.passed and any("`input_ids`" in note or "random numbers" in note for note in result.notes), str(
+        result
+    )
 
 
 def test_another_prompt_and_a_wrong_greedy_choice_are_findings(follow):
@@ -128,7 +130,7 @@ def test_experts_whose_routing_flips(level, follow):
             model(ids(length=96), labels=ids(length=96)).loss.backward()
 
     healthy, _ = check(follow, level, job, "model.layers.0.self_attn.o_proj")
-    assert any("otherwise" in note and "mlp.gate" in note for note in healthy.notes), healthy
+    assert any("otherwise" in note and "mlp.gate" in note for note in healthy.notes), str(healthy)
 
 
 @pytest.mark.parametrize("level", ["L0", pytest.param("mix", marks=pytest.mark.slow)])
@@ -199,5 +201,5 @@ def test_ten_bugs_are_ten_culprits_and_repeats_are_one_line(follow):
             model(ids(), labels=ids()).loss.backward()
 
     result = follow(run)
-    assert sorted(modules(result)) == sorted(single + repeated), result
+    assert sorted(modules(result)) == sorted(single + repeated), str(result)
     assert str(result).count("model.layers.*.mlp.gate_proj in all 4 layers") == 1 and "more;" not in str(result)

@@ -59,7 +59,7 @@ KINDS = ["module", "fake", "dynamic", "torchao"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_healthy_model_passes_and_its_quantised_layers_lose_most(kind):
     result = compare(kind, None, rtol=0.08)
-    assert result.passed, result
+    assert result.passed, str(result)
     assert all(each.module.endswith(("proj", "lm_head")) and 25 < each.sqnr < 55 for each in result.ranking[:21])
 
 
@@ -67,5 +67,5 @@ def test_a_healthy_model_passes_and_its_quantised_layers_lose_most(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_broken_layer_is_the_only_culprit_or_without_a_tolerance_the_first(kind, bug):
     result = compare(kind, bug, rtol=0.08)
-    assert modules(result) == [BUGS[bug]] and result.ranking[0].module == BUGS[bug], result
+    assert modules(result) == [BUGS[bug]] and result.ranking[0].module == BUGS[bug], str(result)
     assert modules(compare(kind, bug))[0] == BUGS[bug]

@@ -123,6 +123,12 @@ class _Absence:
         outcomes = self._judgement.outcomes.items()
         return {each for pair, outcome in outcomes if outcome.kind is not Kind.UNCHECKED and all(pair) for each in pair}
 
+    @functools.cached_property
+    def _passed(self) -> set[Content | None]:
+        return {
+            each for pair, outcome in self._judgement.outcomes.items() if outcome.passed and all(pair) for each in pair
+        }
+
     def _agrees_with_a_write(self, lone: _Lone) -> bool:
         """A compiled graph names each tensor that it changed. An eager run shows that only as an operator's write."""
         if not calls.in_graph((lone.pair.target, lone.pair.reference)[lone.side]):
@@ -139,7 +145,8 @@ class _Absence:
         """`side` is the run that has these gradients."""
         for each in lone:
             self._decide(each, _UNUSED)
-        given = self._given_alone(side)
+        # A gradient that agrees at a child's edge has arrived, though not by way of this result.
+        given = [each for each in self._given_alone(side) if each.value.content not in self._passed]
         if not (lone or given):
             return
         mine, theirs = self._with_gradient[side], self._with_gradient[1 - side]
