@@ -49,7 +49,7 @@ def install_and_run_demo(folder, requirement):
     assert call(python, "-c", imported, cwd=folder).split() == ["False", "False"]
     assert call(python, "-c", imported, cwd=folder, NPU_PROBE="unused").split() == ["True", "False"]
     output = call(home / "bin" / "npu-probe", "demo", "-o", folder / "demo", cwd=folder)
-    assert "diverged" in output.lower() and "eps" in output
+    assert "diverged" in output.lower() and "sigmoid" in output
     assert "environment" in (folder / "demo/target/rank0/records/00000.jsonl").read_text(encoding="utf-8")
 
 

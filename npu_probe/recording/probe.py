@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -106,10 +107,6 @@ class Probe:
         self._targets = Targets(recorder, modules)
         for source in (stepper, gradients, modules, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
-        if (follower := self._follower) is not None:
-            weights = FollowedWeights(recorder, follower)
-            self._undo.callback(weights.install())
-            modules.wrap_record(lambda record: FollowedModules(recorder, follower, weights, record).record)
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
@@ -117,6 +114,12 @@ class Probe:
         recorder.before_step_ends(watches.end_step)
         self._undo.callback(patches.admit_higher_order_operators(OperatorMode))
         self._stages = Stages(recorder, OperatorMode(recorder, self._watches))
+        if self._follower is not None:
+            weights = FollowedWeights(recorder, self._follower)
+            self._undo.callback(weights.install())
+            followed = FollowedModules(recorder, self._follower, weights)
+            modules.record = functools.partial(followed.record, modules.record)  # type: ignore[method-assign]
+            self._stages.on_results = followed.take_stage_results
         if recorder.sees_operators or self.config.watch:
             recorder.threads.use_mode(self._stages.mode)
         recorder.thread().keeps_mode = True

@@ -59,8 +59,13 @@ def leader_id(header: fmt.Header) -> str:
 
 
 def can_be_followed(record: Record) -> bool:
-    """Whether it is a call of a module or of a traced function, with its arguments' own names."""
-    return record.line.kind == "module" and not {fmt.GRAPH, fmt.STAGE, fmt.KERNEL}.intersection(record.line.flags)
+    """Whether it is a call of a module or of a traced function, or a stage of eager code."""
+    return record.line.kind == "module" and not {fmt.GRAPH, fmt.KERNEL}.intersection(record.line.flags)
+
+
+def is_stage_result(value: Value) -> bool:
+    """Of a stage, only these are followed. Its inputs are known only once it has read them."""
+    return value.path.startswith("output.")
 
 
 def is_followed(leader: Value, shape: tuple[int, ...], dtype: str) -> bool:

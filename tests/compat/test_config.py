@@ -55,7 +55,7 @@ def test_key_that_records_more_is_named_in_a_warning(section, read):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"load": {"path": "x"}}, "'load'"),
+        ({"load": {"modules": ["x"]}}, "'load'"),
         ({"task": "nan_check"}, "on_nonfinite"),
         ({"statistics": {"lsit": []}}, "'lsit'"),
         ({"statistics": {"list": "relu"}}, "list of strings"),

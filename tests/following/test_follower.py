@@ -122,6 +122,22 @@ def test_a_traced_function_is_followed(follow):
     assert modules(follow(run)) == ["(gate)"]
 
 
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_what_leaves_a_stage_is_followed(level, follow):
+    def run(is_target, capture):
+        def forward(self, x):
+            for name in ("first", "second", "third"):
+                with probe.stage(name):
+                    x = x.sin() * (1.02 if is_target and name != "second" else 1)
+            return x * 2
+
+        model = Fn(forward)
+        with capture(model) as probe:
+            model(X.to(BF16) if is_target else X)
+
+    assert sorted(modules(follow(run, level))) == ["(first)", "(third)"]
+
+
 def test_a_weight_that_differs_by_more_than_rounding_is_a_finding(follow):
     def build(is_target):
         model = mlp()

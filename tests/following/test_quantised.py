@@ -1,6 +1,8 @@
 """A quantised model against its original: which layers lose most, and which one is broken."""
 
 import copy
+import importlib
+import os
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import npu_probe
+from tests import vendor
 from tests.following.support import ids, llama, modules
+from tests.support import ROOT, run_script
 
 # Scales along the wrong axis of a square weight, and stale scales that are three times too small.
 BUGS = {"axis": "model.layers.1.self_attn.o_proj", "clip": "model.layers.2.mlp.down_proj"}
@@ -43,7 +47,7 @@ def quantised(model, kind, bug):
         elif kind == "fake" or here:
             linear.weight.data = narrow.integers * narrow.scale
     if kind == "torchao":
-        quantization = pytest.importorskip("torchao.quantization")
+        quantization = importlib.import_module("torchao.quantization")
         quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     return torch.ao.quantization.quantize_dynamic(model, {nn.Linear}) if kind == "dynamic" else model
 
@@ -53,7 +57,7 @@ def compare(kind, bug, **options):
     return npu_probe.compare(quantised(model, kind, bug), model, run=torch.no_grad()(lambda m: m(ids())), **options)
 
 
-KINDS = ["module", "fake", "dynamic", "torchao"]
+KINDS = ["module", "fake", "dynamic"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -69,3 +73,18 @@ def test_the_broken_layer_is_the_only_culprit_or_without_a_tolerance_the_first(k
     result = compare(kind, bug, rtol=0.08)
     assert modules(result) == [BUGS[bug]] and result.ranking[0].module == BUGS[bug], str(result)
     assert modules(compare(kind, bug))[0] == BUGS[bug]
+
+
+@pytest.mark.slow
+def test_torchao(tmp_path):
+    """In a process of its own, because transformers imports torchao wherever it is installed."""
+    source = """
+        from tests.following import test_quantised as tests
+
+        tests.test_a_healthy_model_passes_and_its_quantised_layers_lose_most("torchao")
+        for bug in tests.BUGS:
+            tests.test_the_broken_layer_is_the_only_culprit_or_without_a_tolerance_the_first("torchao", bug)
+        print("all answered")
+    """
+    path = os.pathsep.join(map(str, (ROOT, vendor.unpacked("torchao==0.18.0"))))
+    assert "all answered" in run_script(tmp_path, source, PYTHONPATH=path).stdout

@@ -37,15 +37,15 @@ def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
         assert only(npu_probe.load(tmp_path / side), "Linear", module="head", phase="forward").outputs[0].dtype == dtype
     page = visit(tmp_path / "report.html")
     title, picked = page.locator("#call h2"), page.locator(".row[aria-selected=true]")
-    culprit = "blocks.2.mlp_norm:aten.add.Tensor:forward"
-    expect(page.locator("#verdict")).to_contain_text(re.compile(r"diverged.*blocks\.2\.mlp_norm.*eps 0\.01", re.S))
+    culprit = "blocks.2.mlp.1:aten.mul.Tensor:forward"
+    expect(page.locator("#verdict")).to_contain_text(re.compile(r"diverged.*blocks\.2\.mlp\.1.*aten\.gelu", re.S))
     expect(title).to_have_text(culprit)
     expect(picked).to_be_in_viewport()
-    expect(page.locator("#call")).to_contain_text(re.compile(r"torch\.rsqrt.*model\.py:\d+.*other=0\.01.*1e-06", re.S))
+    expect(page.locator("#call")).to_contain_text(re.compile(r"torch\.sigmoid.*model\.py:\d+.*other=1\.702", re.S))
     expect(page.locator("#legend")).to_contain_text("rounding")
 
-    page.locator(".links", has_text="Read by").locator("button", has_text="rsqrt").click()
-    expect(picked).to_contain_text("rsqrt")
+    page.locator(".links", has_text="Read by").locator("button", has_text="sigmoid").click()
+    expect(picked).to_contain_text("sigmoid")
     page.locator(".links", has_text="Made by").locator("button").first.click()
     expect(title).to_have_text(culprit)
 
@@ -56,12 +56,12 @@ def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     expect(title).to_have_text("blocks.3.mlp.1:GELU:backward")
 
     plot = page.locator("#plot")
-    x, y = plot.evaluate(RED_PIXELS)[20]
+    x, y = sorted(plot.evaluate(RED_PIXELS))[20]  # the fault shows again in backward
     plot.click(position={"x": x, "y": y})
     expect(title).to_have_text(culprit)
     expect(picked).to_be_in_viewport()
     plot.drag_to(plot, source_position={"x": x - 40, "y": 60}, target_position={"x": x + 40, "y": 60})
-    assert plot.evaluate(RED_PIXELS)[20][0] > x + 100
+    assert sorted(plot.evaluate(RED_PIXELS))[20][0] > x + 100
     expect(page.locator("#unzoom")).to_be_visible()
 
 

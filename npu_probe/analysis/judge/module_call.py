@@ -181,8 +181,11 @@ def _has_same_elements(a: Content, b: Content) -> bool:
 
 
 def has_heads(record: Record) -> bool:
-    """Whether it is an attention module, as its number or size of heads shows."""
-    return any("head" in name and type(size) is int for name, size in record.line.arguments.items())
+    """Whether it is attention: it has a number or size of heads, or is given three tensors that are split in them."""
+    is_given_heads = (
+        sum(len(value.content.line.shape) == 4 and value.role == "activation" for value in record.inputs) > 2
+    )
+    return is_given_heads or any("head" in name and type(size) is int for name, size in record.line.arguments.items())
 
 
 def weight_error(error: float, weight: Content, call: Record) -> float:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from npu_probe.analysis.align.view import Marks, View
+from npu_probe.analysis.calls import is_stage
 from npu_probe.analysis.pair.records import Pair
-from npu_probe.storage.following import can_be_followed, is_followed, leader_id
+from npu_probe.storage.following import can_be_followed, is_followed, is_stage_result, leader_id
 from npu_probe.storage.records import Value
 
 
@@ -28,6 +29,8 @@ class Following:
         own, leader = (other, value) if self.follower else (value, other)
         if own.path != leader.path or own.shard is not None or not is_followed(leader, own.shape, own.dtype):
             return False
+        if is_stage(pair.target):
+            return is_result and is_stage_result(leader) and pair.target.phase == "forward"
         forward = (pair.target if self.follower else pair.reference).forward
         if forward is not None and is_result:  # an input that is changed in place keeps its own autograd node
             return not any(given.written and given.path == leader.path for given in forward.inputs)

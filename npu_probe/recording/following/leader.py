@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from npu_probe.storage.following import can_be_followed
+from npu_probe.storage.format import STAGE
 from npu_probe.storage.records import Record, Value
 
 
@@ -28,6 +29,8 @@ class LeaderStep:
             for value in record.inputs:
                 if value.role == "parameter":
                     self.weights.setdefault(value.name or value.path, value)
+            if STAGE in record.flags and record.phase != "forward":
+                continue
             if record.phase == "optimizer":
                 self.updates.append(record)
             elif record.phase == "backward":
@@ -35,7 +38,9 @@ class LeaderStep:
             elif not record.recomputed:
                 self._calls[record.module, record.call] = record
                 self._in_root[record.root, record.module].append(record)
-        self.unvisited = {record for record in self._calls.values() if record.parent is None}
+        self.unvisited = {
+            record for record in self._calls.values() if record.parent is None and STAGE not in record.flags
+        }
 
     def call(self, path: str, number: int) -> Record | None:
         record = self._calls.get((path, number))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from npu_probe.recording.context import Frame
 from npu_probe.recording.following import swaps
 from npu_probe.recording.following.draws import FollowedDraws, draws_to_follow, generator_state
 from npu_probe.recording.following.follower import Follower
@@ -25,6 +26,7 @@ from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import Tensors, split
 from npu_probe.storage import format as fmt
+from npu_probe.storage.following import is_stage_result
 from npu_probe.storage.records import Record, Value
 
 _NOTHING = contextlib.nullcontext()
@@ -33,19 +35,21 @@ _Record = Callable[[Any, nn.Module, Named, tuple[Any, ...], dict[str, Any]], Any
 
 
 class FollowedModules:
-    """Wraps the recorder's `record`, which makes a call and records its inputs and results."""
+    """Stands in front of the recorder's `record`, which makes a call and records its inputs and results."""
 
-    def __init__(self, recorder: Recorder, follower: Follower, weights: FollowedWeights, record: _Record) -> None:
-        self._recorder, self._follower, self._weights, self._record = recorder, follower, weights, record
+    def __init__(self, recorder: Recorder, follower: Follower, weights: FollowedWeights) -> None:
+        self._recorder, self._follower, self._weights = recorder, follower, weights
         self._generators = threading.local()  # `state` is that of the generators at the last edge
 
-    def record(self, original: Any, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def record(
+        self, record: _Record, original: Any, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
         recorder, theirs = self._recorder, None
         if recorder.live and recorder.tape is None and not internals.transforms_active():
             with recorder.guarded(f"following module {named.path!r}"):
                 theirs = self._find(module, named, args)
         if theirs is None:
-            return self._record(original, module, named, args, kwargs)
+            return record(original, module, named, args, kwargs)
         call = _FollowedCall(
             self._recorder, self._follower, theirs, named.argument_names or positional_names(module.forward)
         )
@@ -58,11 +62,18 @@ class FollowedModules:
             return result
 
         with call.inputs_changed(call.tap_input, args, kwargs) as (args, kwargs):
-            result = self._record(run, module, named, args, kwargs)
+            result = record(run, module, named, args, kwargs)
         with recorder.guarded(f"following module {named.path!r}"):
             call.take_writes(innermost(module))
             result = swaps.changed(result, "output", call.swap_result)
         return result
+
+    def take_stage_results(self, frame: Frame, results: Tensors) -> None:
+        """A `with` block has no call to stand in, so what leaves it is changed where it lies."""
+        theirs = self._follower.leader().call(frame.path, frame.call)
+        values = {value.path: value for value in theirs.outputs if is_stage_result(value)} if theirs else {}
+        for path, own in results:
+            swaps.overwrite(own, swaps.load_like(values.get(path), own))
 
     def _find(self, module: nn.Module, named: Named, args: tuple[Any, ...]) -> Record | None:
         """The leader's record of the call that is about to be made."""

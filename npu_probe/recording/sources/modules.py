@@ -60,10 +60,6 @@ class ModuleSource:
 
         return replace_module_call(__call__)
 
-    def wrap_record(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        """Has every call go through `wrap(self.record)`."""
-        self.record = wrap(self.record)  # type: ignore[method-assign]
-
     def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
         thread = recorder.thread()

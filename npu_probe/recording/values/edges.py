@@ -58,6 +58,10 @@ class Edges:
         self._made.pop(id(tensor), None)
         self._made[id(tensor)] = _Made(weakref.ref(tensor), memory)
 
+    def has_filled(self, tensor: torch.Tensor) -> bool:
+        """Whether the stage has computed what it holds, and not just taken a view of something older."""
+        return self._memories.of(tensor.untyped_storage()) in self._own | self._written
+
     def outputs(self) -> list[tuple[str, torch.Tensor]]:
         """`inner` is one that the stage has used itself. It may be alive only because backward needs it."""
         alive = [(made, tensor) for made in self._made.values() if (tensor := made.tensor()) is not None]

@@ -1,7 +1,7 @@
 """Records stages: `with` blocks of eager code, and the described parts of a fused kernel."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -28,6 +28,7 @@ def _port(path: str, known: Known) -> Port[Known]:
 class Stages:
     def __init__(self, recorder: Recorder, mode: internals.TorchDispatchMode) -> None:
         self.mode = mode
+        self.on_results: Callable[[Frame, Tensors], None] | None = None  # called once a block has been recorded
         self._recorder = recorder
 
     def _begin(self, name: str, op: str, *flags: str) -> tuple[Frame, Call] | None:
@@ -92,9 +93,12 @@ class Stages:
                     internals.set_mode(self.mode, False)
                     recorder.sync_mode()
         with recorder.guarded(f"reading the results of stage {name!r}"):
-            for path, tensor in edges.outputs() if recorder.live else ():
+            results = edges.outputs() if recorder.live else []
+            for path, tensor in results:
                 call.outputs.append(_port(path, recorder.values.read(tensor, role, _IN_FULL, call.id, doubt=True)))
             recorder.emit(call, frame.source, frame.step)
+            if self.on_results is not None and call.phase == "forward" and not frame.recomputed:
+                self.on_results(frame, [(path, tensor) for path, tensor in results if edges.has_filled(tensor)])
 
     @contextlib.contextmanager
     def kernel(self, name: str, description: Description) -> Iterator[None]:
