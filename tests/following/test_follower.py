@@ -75,7 +75,7 @@ def test_aliases_and_writes_in_place_keep_each_error_where_it_arose(level, fault
         return model
 
     result = follow(both(build), level)
-    assert modules(result) == ([] if faulty is None else [faulty]) and not result.gaps, result
+    assert modules(result) == ([] if faulty is None else [faulty]) and not result.gaps, str(result)
 
 
 def test_a_cache_that_is_handed_in_is_written_and_followed(follow):
@@ -122,6 +122,22 @@ def test_a_traced_function_is_followed(follow):
     assert modules(follow(run)) == ["(gate)"]
 
 
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_what_leaves_a_stage_is_followed(level, follow):
+    def run(is_target, capture):
+        def forward(self, x):
+            for name in ("first", "second", "third"):
+                with probe.stage(name):
+                    x = x.sin() * (1.02 if is_target and name != "second" else 1)
+            return x * 2
+
+        model = Fn(forward)
+        with capture(model) as probe:
+            model(X.to(BF16) if is_target else X)
+
+    assert sorted(modules(follow(run, level))) == ["(first)", "(third)"]
+
+
 def test_a_weight_that_differs_by_more_than_rounding_is_a_finding(follow):
     def build(is_target):
         model = mlp()
@@ -145,7 +161,7 @@ def test_a_wrong_update_is_found_once_and_later_steps_are_sharp(follow):
                 probe.step()
 
     result = follow(run)
-    assert [(each.parameter, each.step) for each in result.culprits] == [("2.bias", 0)], result
+    assert [(each.parameter, each.step) for each in result.culprits] == [("2.bias", 0)], str(result)
 
 
 def test_other_shapes_are_said_and_judged_as_in_a_free_run(leader, tmp_path):
@@ -213,4 +229,4 @@ def test_the_load_section_of_msprobe_follows(leader, tmp_path):
     with npu_probe.capture(model, config=file):
         model(X)
     result = npu_probe.compare(leader, tmp_path / "follower", steps=0)
-    assert result.followed and result.passed, result
+    assert result.followed and result.passed, str(result)
