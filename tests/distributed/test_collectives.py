@@ -16,7 +16,7 @@ def test_the_result_is_the_true_sum_though_one_rank_is_late(dumps, step, rank):
     assert (record.outputs[0].mean, record.collective.ranks, record.arguments["reduce_op"]) == (
         3.0,
         (0, 1),
-        None if IS_OLDER_TORCH else "sum",
+        None if IS_OLDER_TORCH and record.op.startswith("c10d.") else "sum",
     )
     if step < 3:
         read = only(run, "aten.mul", step=step, rank=rank).inputs[0]

@@ -103,6 +103,7 @@ def test_awkward_calls_give_the_same_dump(level, options, record):
 def test_a_plain_operator_runs_two_python_functions_of_ours_at_most(tmp_path):
     """The mode's handler, and the claim of its autograd node."""
     calls = Counter()
+    gc.collect()  # or what earlier captures left might be finalised meanwhile
 
     def count(frame, event, _):
         if event == "call" and frame.f_globals["__name__"].startswith("npu_probe"):
