@@ -189,7 +189,7 @@ def placements():
     for level in ("L0", "mix"):
         with npu_probe.capture(identity, folder / f"placements-{level}", level=level):
             for value in values:
-                identity(value * 1)
+                identity(value + value)
 
 
 if __name__ == "__main__":
