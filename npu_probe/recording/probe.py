@@ -18,6 +18,7 @@ from npu_probe.config import Config
 from npu_probe.errors import ConfigError, ProbeError, warn
 from npu_probe.recording.active import Capture, activate
 from npu_probe.recording.following.follower import Follower, leading_rank
+from npu_probe.recording.following.gradients import FollowedGradients
 from npu_probe.recording.following.modules import FollowedModules
 from npu_probe.recording.following.weights import FollowedWeights
 from npu_probe.recording.identity import Identity, identify, open_writer
@@ -102,7 +103,8 @@ class Probe:
         return identify()
 
     def _install(self, recorder: Recorder, stepper: Stepper) -> None:
-        gradients, watches = Gradients(recorder), Watches(recorder)
+        follower, watches = self._follower, Watches(recorder)
+        gradients = Gradients(recorder) if follower is None else FollowedGradients(recorder, follower)
         modules = self._modules = self.module_source(recorder, stepper, gradients, watches)
         self._targets = Targets(recorder, modules)
         for source in (stepper, gradients, modules, self._targets, Updates(recorder)):
@@ -114,10 +116,10 @@ class Probe:
         recorder.before_step_ends(watches.end_step)
         self._undo.callback(patches.admit_higher_order_operators(OperatorMode))
         self._stages = Stages(recorder, OperatorMode(recorder, self._watches))
-        if self._follower is not None:
-            weights = FollowedWeights(recorder, self._follower)
+        if follower is not None and isinstance(gradients, FollowedGradients):
+            weights = FollowedWeights(recorder, follower)
             self._undo.callback(weights.install())
-            followed = FollowedModules(recorder, self._follower, weights)
+            followed = FollowedModules(recorder, follower, weights, gradients)
             modules.record = functools.partial(followed.record, modules.record)  # type: ignore[method-assign]
             self._stages.on_results = followed.take_stage_results
         if recorder.sees_operators or self.config.watch:

@@ -74,8 +74,6 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
             for record, value in last_views(view.records)
             if record not in paired and not shows_all(value.content)
         ]
-        if view.marks is not None:  # a follower's taps have gradients summed where the leader has none
-            unchecked = [record for record in unchecked if not calls.sums_gradients(record)]
         unseen = _beyond_graphs(measured, side, [r for r in unchecked if r not in lasting], compared)
         unchecked = [record for record in dict.fromkeys(unchecked) if record not in unseen]
         total, own = len(view.records) + len(view.set_aside), len((judged | viewing).difference(unchecked, unseen))

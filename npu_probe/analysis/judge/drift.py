@@ -20,6 +20,9 @@ class Drift:
     state: float = 0.0  # the worst in any gradient
     scores: tuple[Content, Content] | None = None  # a model's last result, from which tokens may have been chosen
     flip: Culprit | None = None  # a choice outside the model that the last step made differently
+    tokens: dict[str, Content] = field(
+        default_factory=dict
+    )  # by argument: the integers that a leader last gave its model
     has_own_tokens: bool = False  # a follower has sampled, or broken a tie, and its own text is another since
 
     def copy(self) -> "Drift":

@@ -30,7 +30,7 @@ def judge_edge(
 ) -> Flow:
     """Judges a value that `maker`'s own code made. It is an input of `call`, or a result if that is the maker.
 
-    A `late` one is the gradient of a result from which the call computed others, and is never followed.
+    A `late` one is the gradient of a result from which the call computed others, and partly the call's own work.
     """
     following = state.measured.following
     if (
@@ -40,6 +40,8 @@ def judge_edge(
     ):
         return _judge(state, maker, call, value, other, is_taken=False)
     flow = _judge(state, maker, call, value, other, is_taken=True)
+    if maker.pair is None and is_discrete(value.dtype):
+        state.drift.tokens[value.path] = (value if following.follower else other).content
     if flow.flip is not None and flow.error and is_discrete(value.dtype):
         state.judgement.followed_flips.append(flow.flip)
         if maker.pair is not None:  # its own code goes on with its own choice
@@ -289,8 +291,9 @@ def _accept_choice(state: State, maker: ModuleCall, finding: Finding, traced: Fl
     value, other = finding.values
     if maker.pair is None and not maker.is_backward:
         if _is_forced_token(state, finding):
+            why = DRAWN if value.content in state.drawn else "the leader broke a tie otherwise"
             finding.evidence, state.drift.has_own_tokens = Evidence.FLIP, True
-            return state.accept(value, other, Outcome(Kind.WITHIN, "the leader's token", 1.0, math.inf), finding)
+            return state.accept(value, other, Outcome(Kind.WITHIN, why, 1.0, math.inf), finding)
         flip = traced.flip if traced.error else None
         return state.blame(flip or finding, value, other, finding.distance)
     if maker.rerouted and maker.flip is not None:
@@ -303,15 +306,17 @@ def _accept_choice(state: State, maker: ModuleCall, finding: Finding, traced: Fl
 def _is_forced_token(state: State, finding: Finding) -> bool:
     """Whether a follower that generates would have gone on with another token, by a tie or by sampling."""
     following, scores, drift = state.measured.following, state.drift.scores, state.drift
-    if following is None or scores is None or drift.state or drift.gradients:  # that is training, and its data
+    if following is None or scores is None or drift.gradients:  # that is training, and its data
         return False
-    value, other = finding.values
-    has_sampled = (
-        finding.record if following.follower == 0 else state.measured.pairing.pairs[finding.record].reference
-    ).root in following.marks.drew
-    leaders = scores[1 - following.follower]
-    return has_sampled or flips.last_tokens_tie(
-        value.content, other.content, leaders, state.measured.precision.unit, drift.has_own_tokens
+    contents, pair = [each.content for each in finding.values], state.measured.pairing.pairs[finding.record]
+    own, leaders = contents[following.follower], contents[1 - following.follower]
+    if not flips.continues(leaders, drift.tokens.get(finding.values[0].path)):
+        return False
+    if (pair.target, pair.reference)[following.follower].root in following.marks.drew:
+        state.drawn.add(contents[0])
+        return True
+    return flips.last_tokens_tie(
+        own, leaders, scores[1 - following.follower], state.measured.precision.unit, drift.has_own_tokens
     )
 
 

@@ -66,3 +66,13 @@ def last_tokens_tie(mine: Content, theirs: Content, scores: Content, unit: float
     first, second = (np.take_along_axis(last, each[:, -1:], 1) for each in (a, b))
     is_tie = (np.abs(first - second) <= 2 * unit * np.abs(first)).all()
     return bool(is_tie and (may_differ_before or (a[:, :-1] == b[:, :-1]).all()))
+
+
+def continues(tokens: Content, before: Content | None) -> bool:
+    """Whether a batch is one more token for each sequence of the batch before: alone, or at the end of it."""
+    if before is None or len(tokens.line.shape) != 2 or before.line.shape[:1] != tokens.line.shape[:1]:
+        return False
+    if tokens.line.shape[1] == 1:
+        return True
+    now, then = known_elements(tokens), known_elements(before)
+    return now is not None and then is not None and np.array_equal(now.reshape(tokens.line.shape)[:, :-1].ravel(), then)

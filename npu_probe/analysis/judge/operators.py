@@ -84,6 +84,10 @@ class Operators:
         state = self._state
         if "random" not in record.line.flags and not any(v.content in state.drawn for v in record.inputs):
             return False
+        if pair is None and not calls.is_transparent(record):
+            return False
+        if pair is not None and decisive_settings(record, pair.reference, state.least_setting):
+            return False
         ports = [(a, b) for a, b in pair.outputs if a and b] if pair else []
         if ports and all((distance := state.measure(record, *port)) and not distance.absolute for port in ports):
             return False

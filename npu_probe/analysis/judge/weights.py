@@ -47,9 +47,10 @@ def _weigh(state: State, step: int, value: Value, other: Value, distance: Distan
     is_rounded_alike = value.dtype == other.dtype and UNITS.get(value.dtype, 0) > UNITS["float32"]
     typical, rule = unit / 8 if is_rounded_alike else unit, "one rounding"
     known = drift.tensors.get(name, 0.0)
+    is_followed = state.measured.following is not None and value.role == "parameter"  # and so kept at the leader's
     if known > typical and distance.symmetric <= (allowed := thresholds.WEIGHT_MARGIN * known):
         return Outcome(Kind.WITHIN, "earlier updates", distance.symmetric, allowed)
-    if not (name in drift.written and past.step in (step - 1, step)):
+    if not (is_followed or (name in drift.written and past.step in (step - 1, step))):
         # An optimizer that divides by the gradient's size turns an error e into one of about its root.
         may_have_moved = value.role == "buffer" or past.step not in (step - 1, step) or past.state
         error = drift.gradients.get(name) or (max(past.state, past.activations) if may_have_moved else 0.0)
@@ -60,6 +61,6 @@ def _weigh(state: State, step: int, value: Value, other: Value, distance: Distan
     outcome = rounding.weigh(
         distance, value.content, state.tolerated(Expected(rule, typical, thresholds.WEIGHT_MARGIN))
     )
-    if outcome.kind is Kind.WITHIN and name:
+    if outcome.kind is Kind.WITHIN and name and not is_followed:
         drift.tensors[name] = outcome.error
     return outcome

@@ -31,9 +31,6 @@ class Following:
             return False
         if is_stage(pair.target):
             return is_result and is_stage_result(leader) and pair.target.phase == "forward"
-        forward = (pair.target if self.follower else pair.reference).forward
-        if forward is not None and is_result:  # an input that is changed in place keeps its own autograd node
-            return not any(given.written and given.path == leader.path for given in forward.inputs)
         return True
 
     def drew_in(self, pair: Pair) -> bool:

@@ -11,10 +11,12 @@ from torch import nn
 from npu_probe.numerics.operators import base_name
 from npu_probe.recording.following.swaps import fits, load_like
 from npu_probe.recording.shims import internals
+from npu_probe.recording.sources.op_facts import facts_of
 from npu_probe.storage.records import Record, Value
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _DEVIATIONS = 6  # of the mean: a draw that is further from the follower's own is of another distribution
+_MOST_APART = 0.05  # of the probabilities that two draws are given
 
 
 def generator_state() -> int:
@@ -48,7 +50,7 @@ class FollowedDraws(internals.TorchDispatchMode):
         is_draw = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and self._is_own()
         name, theirs = base_name(str(func)), self._draws.popleft() if is_draw and self._draws else None
         is_mask = theirs is not None and (theirs.kind == "module" or "dropout" in theirs.op)
-        if theirs is None or "attention" in name or not (is_mask or base_name(theirs.op) == name):
+        if theirs is None or "attention" in name or not (is_mask or _is_same_draw(theirs, func, args, kwargs or {})):
             return func(*args, **(kwargs or {}))
         with internals.unobserved():  # the leader's record stands for both
             result = func(*args, **(kwargs or {}))
@@ -78,6 +80,29 @@ class FollowedDraws(internals.TorchDispatchMode):
         kept, is_shown = (each.int().sum_to_size(own.shape).to(own.device) > 0 for each in (kept, given != 0))
         is_shown |= dropout.kind == "module" and self._backward is not None
         return torch.where(is_shown, kept, own != 0).to(own.dtype)
+
+
+def _is_same_draw(theirs: Record, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the operator, its numbers and its probabilities are the leader's. Any other draw is left to the judge."""
+    numbers, tensors = theirs.arguments, {value.path: value for value in theirs.inputs}
+    given = dict(zip(facts_of(func).argument_names, args, strict=False)) | kwargs
+    for name, own in given.items():
+        if type(own) in (int, float) and not (
+            type(numbers.get(name)) in (int, float) and math.isclose(own, numbers[name], rel_tol=1e-6)
+        ):
+            return False
+        if (
+            isinstance(own, torch.Tensor)
+            and name not in facts_of(func).overwritten
+            and not base_name(theirs.op).endswith("_like")
+        ):
+            taken = load_like(tensors.get(name), own)
+            with internals.unobserved():
+                if taken is not None and torch.dist(taken.float(), own.float()) > _MOST_APART * own.float().norm():
+                    return False
+    return base_name(theirs.op) == base_name(str(func)) and all(
+        name in given for name, each in numbers.items() if type(each) is float
+    )
 
 
 def _saved(value: Value) -> torch.Tensor | None:

@@ -18,7 +18,7 @@ class LeaderStep:
         self._calls: dict[tuple[str, int | None], Record] = {}  # by path and number
         self._in_root: dict[tuple[int | None, str], list[Record]] = defaultdict(list)
         self._draws: dict[Record | None, list[Record]] = defaultdict(list)
-        self._backward: dict[Record | None, deque[Record]] = defaultdict(deque)
+        self._backward: dict[Record | None, list[Record]] = defaultdict(list)
         self.weights: dict[str, Value] = {}  # each parameter as the step first read it
         self.updates: deque[Record] = deque()
         for record in self._records:
@@ -54,7 +54,7 @@ class LeaderStep:
             return calls[0] if calls else None
         return min(calls, key=lambda call: _apart(call.inputs[0], first_input) if call.inputs else torch.inf)
 
-    def backward_of(self, call: Record) -> deque[Record]:
+    def backward_of(self, call: Record) -> list[Record]:
         """Its backward records, one for each pass."""
         return self._backward[call]
 

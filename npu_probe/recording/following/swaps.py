@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 
+from npu_probe.numerics.dtypes import UNITS
+from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import DEEPEST
 from npu_probe.storage.following import is_followed
@@ -18,53 +21,51 @@ Undos = list[Callable[[], None]]
 
 
 class _Swap(torch.autograd.Function):
-    """Gives another tensor's values, and hands the gradient to the first. `on_gradient` may replace that too."""
+    """Gives another tensor's values, and hands the gradient to the first."""
 
     @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, taken: list[torch.Tensor], on_gradient: Any) -> torch.Tensor:
-        ctx.on_gradient = on_gradient
+    def forward(ctx: Any, own: torch.Tensor, taken: list[torch.Tensor]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        with internals.unobserved():
-            return taken.pop().detach()  # and no view, which could not be changed in place later
+        return taken.pop()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
-        return gradient if gradient is None or ctx.on_gradient is None else ctx.on_gradient(gradient), None, None
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return gradient, None
 
 
 _swap: Callable[..., torch.Tensor] = _Swap.apply
-
-
-def _tracks(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
-def tapped(tensor: torch.Tensor, on_gradient: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """The same memory, with a node of its own that passes on `on_gradient(gradient)`."""
-    return _swap(tensor, [tensor], on_gradient) if _tracks(tensor) else tensor
-
-
-def tap_node(tensor: torch.Tensor, on_gradient: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """The same for a tensor that must stay the object that it is. Earlier hooks on its node see the gradient first."""
-    node: Any = tensor.grad_fn
-    index = tensor.output_nr
-    node.register_prehook(
-        lambda given: tuple(on_gradient(g) if n == index and g is not None else g for n, g in enumerate(given))
-    )
 
 
 def swapped(own: torch.Tensor, taken: torch.Tensor | None) -> torch.Tensor:
     """`taken` in the place of `own`, which keeps its values for whoever else holds it."""
     if taken is None:
         return own
-    return _swap(own, [taken], None) if _tracks(own) else taken
+    stand_in = _swap(own, [taken]) if own.requires_grad and torch.is_grad_enabled() else taken
+    vars(stand_in).update(vars(own))
+    return stand_in
 
 
-def overwrite(own: torch.Tensor, taken: torch.Tensor | None) -> None:
-    """For memory that others must see changed. Its version stays, since autograd may have saved it."""
-    if taken is not None and all(stride or size < 2 for size, stride in zip(own.shape, own.stride(), strict=True)):
-        with internals.unobserved(), torch.inference_mode(own.is_inference()):
-            own.data.copy_(taken)
+def overwrite(recorder: Recorder, own: torch.Tensor, taken: torch.Tensor | None) -> bool:
+    """Changes it where it lies, unless it is expanded. Its version stays, since autograd may have saved it."""
+    if taken is None or not all(stride or size < 2 for size, stride in zip(own.shape, own.stride(), strict=True)):
+        return False
+    with internals.unobserved(), torch.inference_mode(own.is_inference()):
+        own.data.copy_(taken)
+    recorder.values.write_unrecorded(own, whole=True)  # or the recorder would take it for a stray write
+    return True
+
+
+def is_rounded(taken: torch.Tensor, own: torch.Tensor, dtype: str) -> bool:
+    """Whether each element of the leader's value, which was of this dtype, is the follower's but for rounding."""
+    unit = max(UNITS.get(dtype, 0.0), UNITS.get(dtype_name(own), 0.0))
+    with internals.unobserved():
+        a, b = (each.to(torch.promote_types(own.dtype, torch.float32)) for each in (taken, own))
+        floor = float(b.norm()) / math.sqrt(b.numel() or 1) / 8  # elements near zero may underflow
+        return bool(((a - b).abs() <= unit * (1.5 * b.abs() + floor)).all())
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -73,7 +74,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def fits(value: Value | None, own: torch.Tensor) -> bool:
-    return value is not None and is_plain(own) and is_followed(value, tuple(own.shape), str(own.dtype).split(".")[1])
+    return value is not None and is_plain(own) and is_followed(value, tuple(own.shape), dtype_name(own))
 
 
 def load_like(value: Value | None, own: torch.Tensor, factor: float = 1.0) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """Keeps the follower's parameters at the leader's, so that a late step is judged as sharply as the first."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from npu_probe.errors import warn
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.recording.following.follower import Follower
-from npu_probe.recording.following.swaps import load_like
+from npu_probe.recording.following.swaps import dtype_name, is_rounded, load_like
 from npu_probe.recording.naming import innermost
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.storage.format import GRAD_SCALE
-from npu_probe.storage.records import Record
+from npu_probe.storage.records import Record, Value
 
 
 class FollowedWeights:
@@ -26,6 +27,8 @@ class FollowedWeights:
     def __init__(self, recorder: Recorder, follower: Follower) -> None:
         self._recorder, self._follower = recorder, follower
         self._models: dict[nn.Module, None] = {}
+        self._seen: set[str] = set()
+        self._taken: dict[str, tuple[int, Any]] = {}  # how often, and the sum of the differences
         self._updating: dict[Optimizer, tuple[Record, dict[str | None, torch.Tensor]]] = {}
 
     def install(self) -> Callable[[], None]:
@@ -42,11 +45,30 @@ class FollowedWeights:
         weights = self._follower.leader().weights
         for own, role, name in self._recorder.names.constants(innermost(model)):
             value = weights.get(name) if role == "parameter" else None
-            if value is not None and own.is_floating_point() and (taken := load_like(value, own)) is not None:
-                unit = max(UNITS.get(value.dtype, 0.0), UNITS.get(str(own.dtype).split(".")[1], 0.0))
-                with internals.unobserved():
-                    if torch.dist(taken.float(), own.float()) <= unit * own.float().norm():
-                        self._put(own, taken)
+            taken = load_like(value, own) if own.is_floating_point() else None
+            if (
+                value
+                and taken is not None
+                and is_rounded(taken, own, value.dtype)
+                and self._is_random(name, value, taken, own)
+            ):
+                self._put(own, taken)
+            self._seen.add(name)
+
+    def _is_random(self, name: str, value: Value, taken: torch.Tensor, own: torch.Tensor) -> bool:
+        """Whether the differences so far add up as roundings do. Those of a change that one run lacks grow faster.
+
+        Only weights that change outside an optimizer, such as a moving average, differ after the first step.
+        """
+        if name not in self._seen:
+            return True
+        count, total = self._taken.get(name, (0, 0.0))
+        with internals.unobserved():
+            total = total + taken.float() - own.float()
+            unit = max(UNITS.get(value.dtype, 0.0), UNITS.get(dtype_name(own), 0.0))
+            is_random = float(torch.norm(total)) <= unit * float(own.float().norm()) * (1 + math.sqrt(count + 1))
+        self._taken[name] = count + 1, total
+        return is_random
 
     @internals.hide_from_dynamo(callees_too=True)
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
