@@ -46,9 +46,9 @@ def test_another_second_batch_from_a_data_loader_is_a_finding(level, follow):
     """An evaluation reads two data loaders, and the target's second one holds other tokens."""
 
     def run(is_target, capture):
-        model = llama(False, 1).eval()
+        model, sets = llama(False, 1).eval(), (ids(0), ids(2 if is_target else 1))
         with capture(model), torch.no_grad():
-            for tokens in (ids(0), ids(2 if is_target else 1)):
+            for tokens in sets:
                 for batch in torch.utils.data.DataLoader(tokens, 2):
                     model(batch)
 
@@ -60,9 +60,9 @@ def test_another_second_prompt_after_sampling_is_a_finding(level, follow):
     """Both runs sample from two prompts, and the target's second prompt is another."""
 
     def run(is_target, capture):
-        model = llama(False, 1, use_cache=True).eval()
+        model, prompts = llama(False, 1, use_cache=True).eval(), (ids(0, 4), ids(2 if is_target else 1, 4))
         with capture(model):
-            for prompt in (ids(0, 4), ids(2 if is_target else 1, 4)):
+            for prompt in prompts:
                 model.generate(prompt, max_new_tokens=2, do_sample=True)
 
     assert follow(run, level).verdict == "diverged"

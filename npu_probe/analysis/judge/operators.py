@@ -17,7 +17,7 @@ from npu_probe.analysis.judge.module_call import ModuleCall, attention_gain
 from npu_probe.analysis.judge.modules import Modules
 from npu_probe.analysis.judge.outcomes import AFTER_FLIP, DRAWN, Doubt, Evidence, Finding, Kind, Outcome, only_noise
 from npu_probe.analysis.judge.rounding import Expected
-from npu_probe.analysis.judge.settings import decisive_settings
+from npu_probe.analysis.judge.settings import decisive_settings, differing_settings
 from npu_probe.analysis.judge.state import CLEAN, UNRELATED, Flow, State, confirms, join
 from npu_probe.analysis.judge.weights import judge_weight
 from npu_probe.analysis.pair.ports import Port
@@ -86,7 +86,7 @@ class Operators:
             return False
         if pair is None and not calls.is_transparent(record):
             return False
-        if pair is not None and decisive_settings(record, pair.reference, state.least_setting):
+        if pair is not None and differing_settings(record, pair.reference):
             return False
         ports = [(a, b) for a, b in pair.outputs if a and b] if pair else []
         if ports and all((distance := state.measure(record, *port)) and not distance.absolute for port in ports):
@@ -213,7 +213,7 @@ class Operators:
         if is_reshaped(value.content, other.content) and outcome.kind is not Kind.WITHIN:
             finding.distance = OTHER_SHAPE
         else:
-            is_sharp = is_twin and not (call.forward or call).has_drawn
+            is_sharp = is_twin and (is_set_otherwise or not (call.forward or call).has_drawn)
             finding.certain = is_sharp and self._is_certain(finding, outcome, operands, incoming)
         is_set_otherwise &= distance.special is not Special.SHAPE
         if is_set_otherwise and decisive_settings(record, pair.reference, state.least_setting):
