@@ -37,7 +37,7 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
     errors = _judge_gradients(state, gradients, pair, given)
     is_set_otherwise = bool(decisive_settings(record, pair.reference, state.least_setting))
     following, weakest = state.measured.following, (0.0, "")
-    is_fused = any(value.path == GRAD_SCALE for value in (*record.inputs, *pair.reference.inputs))
+    is_fused = _unscales(pair)
     for value, other in pair.outputs:
         if not (value and other and value.path in given) or (apart := state.measure(record, value, other)) is None:
             continue
@@ -70,10 +70,15 @@ def judge_update(state: State, gradients: Gradients, pair: Pair) -> None:
         state.note_resolution((weakest[1], record.line.id, record.line.phase), weakest[0])
 
 
+def _unscales(pair: Pair) -> bool:
+    """Whether either optimizer is fused, and divides the loss scale out of the gradients itself."""
+    return any(value.path == GRAD_SCALE for value in (*pair.target.inputs, *pair.reference.inputs))
+
+
 def _judge_gradients(state: State, gradients: Gradients, pair: Pair, given: dict[str, _Values]) -> dict[str, float]:
     """Returns the error of each, by the name of its parameter."""
     record, errors = pair.target, {}
-    is_fused = any(value.path == GRAD_SCALE for value in (*record.inputs, *pair.reference.inputs))
+    is_fused = _unscales(pair)
     for path, (value, other) in given.items():
         if value.role != "gradient" or (distance := state.measure(record, value, other)) is None:
             continue

@@ -84,25 +84,20 @@ class FollowedDraws(internals.TorchDispatchMode):
 
 def _is_same_draw(theirs: Record, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the operator, its numbers and its probabilities are the leader's. Any other draw is left to the judge."""
-    numbers, tensors = theirs.arguments, {value.path: value for value in theirs.inputs}
-    given = dict(zip(facts_of(func).argument_names, args, strict=False)) | kwargs
-    for name, own in given.items():
-        if type(own) in (int, float) and not (
-            type(numbers.get(name)) in (int, float) and math.isclose(own, numbers[name], rel_tol=1e-6)
-        ):
-            return False
-        if (
-            isinstance(own, torch.Tensor)
-            and name not in facts_of(func).overwritten
-            and not base_name(theirs.op).endswith("_like")
-        ):
-            taken = load_like(tensors.get(name), own)
-            with internals.unobserved():
-                if taken is not None and torch.dist(taken.float(), own.float()) > _MOST_APART * own.float().norm():
-                    return False
-    return base_name(theirs.op) == base_name(str(func)) and all(
-        name in given for name, each in numbers.items() if type(each) is float
-    )
+    facts, tensors = facts_of(func), {value.path: value for value in theirs.inputs}
+    given = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+    if base_name(theirs.op) != base_name(facts.name) or _numbers(given) != _numbers(theirs.arguments):
+        return False
+    if base_name(facts.name).endswith("_like"):
+        return True
+    read = [(tensors.get(name), own) for name, own in given.items() if name not in facts.overwritten]
+    pairs = [(load_like(value, own), own) for value, own in read if isinstance(own, torch.Tensor)]
+    with internals.unobserved():
+        return all(a is None or torch.dist(a.float(), b.float()) <= _MOST_APART * b.float().norm() for a, b in pairs)
+
+
+def _numbers(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{number:.6g}" for name, number in arguments.items() if type(number) in (int, float)}
 
 
 def _saved(value: Value) -> torch.Tensor | None:
