@@ -11,10 +11,12 @@ from torch import nn
 from npu_probe.numerics.operators import base_name
 from npu_probe.recording.following.swaps import fits, load_like
 from npu_probe.recording.shims import internals
+from npu_probe.recording.sources.op_facts import facts_of
 from npu_probe.storage.records import Record, Value
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _DEVIATIONS = 6  # of the mean: a draw that is further from the follower's own is of another distribution
+_MOST_APART = 0.05  # of the probabilities that two draws are given
 
 
 def generator_state() -> int:
@@ -48,7 +50,7 @@ class FollowedDraws(internals.TorchDispatchMode):
         is_draw = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and self._is_own()
         name, theirs = base_name(str(func)), self._draws.popleft() if is_draw and self._draws else None
         is_mask = theirs is not None and (theirs.kind == "module" or "dropout" in theirs.op)
-        if theirs is None or "attention" in name or not (is_mask or base_name(theirs.op) == name):
+        if theirs is None or "attention" in name or not (is_mask or _is_same_draw(theirs, func, args, kwargs or {})):
             return func(*args, **(kwargs or {}))
         with internals.unobserved():  # the leader's record stands for both
             result = func(*args, **(kwargs or {}))
@@ -78,6 +80,24 @@ class FollowedDraws(internals.TorchDispatchMode):
         kept, is_shown = (each.int().sum_to_size(own.shape).to(own.device) > 0 for each in (kept, given != 0))
         is_shown |= dropout.kind == "module" and self._backward is not None
         return torch.where(is_shown, kept, own != 0).to(own.dtype)
+
+
+def _is_same_draw(theirs: Record, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the operator, its numbers and its probabilities are the leader's. Any other draw is left to the judge."""
+    facts, tensors = facts_of(func), {value.path: value for value in theirs.inputs}
+    given = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+    if base_name(theirs.op) != base_name(facts.name) or _numbers(given) != _numbers(theirs.arguments):
+        return False
+    if base_name(facts.name).endswith("_like"):
+        return True
+    read = [(tensors.get(name), own) for name, own in given.items() if name not in facts.overwritten]
+    pairs = [(load_like(value, own), own) for value, own in read if isinstance(own, torch.Tensor)]
+    with internals.unobserved():
+        return all(a is None or torch.dist(a.float(), b.float()) <= _MOST_APART * b.float().norm() for a, b in pairs)
+
+
+def _numbers(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{number:.6g}" for name, number in arguments.items() if type(number) in (int, float)}
 
 
 def _saved(value: Value) -> torch.Tensor | None:
