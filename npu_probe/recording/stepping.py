@@ -25,7 +25,8 @@ class Stepper:
         self._at_root_calls: list[Callable[[], None]] = []
         self._lock = recorder.lock
         if self._rule == "auto":
-            self._rule = "optimizer" if _is_an_optimizer_alive() else "forward"
+            # `type`, because `isinstance` would wake lazy proxies.
+            self._rule = "optimizer" if any(issubclass(type(o), Optimizer) for o in gc.get_objects()) else "forward"
         recorder.count_steps_as_tokens(self._rule == "forward")
 
     def install(self) -> Callable[[], None]:
@@ -120,9 +121,3 @@ class Stepper:
             return
         self._recorder.thread().updating = False
         self.note_update()
-
-
-def _is_an_optimizer_alive() -> bool:
-    """Looking at every object takes tens of milliseconds, which a process that never trains is spared."""
-    # `type`, because `isinstance` would wake lazy proxies.
-    return internals.has_made_an_optimizer() and any(issubclass(type(each), Optimizer) for each in gc.get_objects())

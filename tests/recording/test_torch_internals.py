@@ -97,19 +97,6 @@ def test_hooks_of_a_parents_step_are_told_apart():
     assert seen == [False, True]
 
 
-def test_the_first_optimizer_of_a_class_shows():
-    class Base(torch.optim.Optimizer):
-        def step(self):
-            pass
-
-    class Derived(Base):
-        pass
-
-    assert not internals.has_made_an_optimizer(Base)
-    Derived([nn.Parameter(torch.ones(1))], {})
-    assert internals.has_made_an_optimizer(Base)
-
-
 def test_clipping_and_the_loss_scale_can_be_seen(monkeypatch):
     calls, parameter = [], nn.Parameter(torch.ones(1))
     monkeypatch.setattr(*internals.CLIPPING_ENTRIES[0], lambda parameters, *_: calls.append(list(parameters)))

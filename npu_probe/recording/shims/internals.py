@@ -86,12 +86,6 @@ def autocast_flags() -> tuple[str, ...]:
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def has_made_an_optimizer(kind: type = torch.optim.Optimizer) -> bool:
-    """Whether one of this class or a subclass was ever made. The first of each class gets hooks around its `step`."""
-    step = vars(kind).get("step")
-    return hasattr(step, "hooked") or any(map(has_made_an_optimizer, type.__subclasses__(kind)))
-
-
 def open_updates(optimizer: object, thread: int | None = None) -> int:
     """How many calls of the optimizer's `step` a thread is inside; by default this thread."""
     top = sys._getframe() if thread is None else sys._current_frames().get(thread)
