@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.arrays import CHUNK, Elements, elements
 from npu_probe.errors import DumpError
 from npu_probe.numerics.dtypes import UNITS, is_discrete
+from npu_probe.storage.arrays import CHUNK, Elements, elements
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW

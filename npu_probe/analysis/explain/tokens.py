@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.analysis import calls
-from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.judge.outcomes import Evidence, Finding
 from npu_probe.numerics.dtypes import is_discrete
+from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content, Value
 from npu_probe.summary.model import sketch_distance
 

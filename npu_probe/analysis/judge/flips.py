@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.distance import Distance
 from npu_probe.analysis.thresholds import FLIPS_PER_ERROR, MOST_FLIPS, WIDEST_CHOICE
 from npu_probe.numerics.dtypes import is_discrete
+from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content
 
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.arrays import known_elements
 from npu_probe.analysis.distance import Distance, Distances
+from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content, Record
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.arrays import CHUNK, Elements, readable
+from npu_probe.storage.arrays import CHUNK, Elements, readable
 from npu_probe.storage.records import Content
 
 Floats = NDArray[np.float64]
