@@ -106,8 +106,9 @@ def compare_step(
             describe_followed(facts, bool(measured.following.follower)),
         )
         result.notes += [_DRAWN_NOTE] * any(outcome.why is DRAWN for outcome in judgement.outcomes.values())
-    result.culprits = [*strays, *culprits.values()]
-    result.arisings = [Arising((0, 0, 0), False, False)] * len(strays)
+    first = [*strays, *measured.target.culprits, *measured.reference.culprits]
+    result.culprits = [*first, *culprits.values()]
+    result.arisings = [Arising((0, 0, 0), False, False)] * len(first)
     result.arisings += arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
     return ComparedStep(measured, judgement, result, drift)
@@ -135,6 +136,7 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     own = (error for (_, phase), error in judgement.added.items() if phase == "forward")
     result.largest_error = max(own, default=0.0) if measured.following else _largest_error(measured, judgement)
     result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]
+    result.gaps += dict.fromkeys(gap for view in views for gap in view.gaps)
     for side, record in unchecked[:1]:
         is_paired = any(record is (pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values())
         if not (is_paired and (judgement.findings or judgement.doubts)):

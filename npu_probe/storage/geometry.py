@@ -1,5 +1,6 @@
 """Arithmetic on shapes and strides."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -41,3 +42,8 @@ def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
 def is_row_major(shape: Sequence[int], stride: Sequence[int]) -> bool:
     pairs = walk(shape, stride)
     return not pairs or (len(pairs) == 1 and pairs[0][1] == 1)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -4,35 +4,19 @@ Every function returns None where the kernel cannot help, and raises BufferError
 their storage, as they do once FSDP or an offloader has resized it to 0.
 """
 
-import os
-
 import torch
 
 from npu_probe.short_path import share
+from npu_probe.summary import arrays
 from npu_probe.summary.model import Summary
 
-try:
-    import npu_probe.summary._kernel as _kernel
-except ImportError:
-    AVAILABLE = False
-else:
-    AVAILABLE = os.environ.get("NPU_PROBE_NATIVE") != "0"
-
-INSTRUCTION_SET = _kernel.select("avx512") if AVAILABLE else None  # or else "avx2" or "portable"
+AVAILABLE, INSTRUCTION_SET = arrays.AVAILABLE, arrays.INSTRUCTION_SET
+KINDS: dict[torch.dtype, int] = {getattr(torch, name): kind for kind, name in enumerate(arrays.KIND_NAMES)}
 
 if AVAILABLE:
-    share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint, copy=_kernel.copy)
+    import npu_probe.summary._kernel as _kernel
 
-# In the order of Kind in csrc/kernel.h.
-KINDS = {
-    dtype: kind
-    for kind, dtype in enumerate(
-        (
-            *(torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool),
-            *(torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.uint64, torch.int64),
-        )
-    )
-}
+    share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint, copy=_kernel.copy)
 
 
 def summarize_memory(tensor: torch.Tensor) -> Summary | None:

@@ -1,12 +1,13 @@
 """One step of one run as the later stages see it, and the means to make another view of it."""
 
-import copy
 import glob
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from npu_probe.analysis.result import Culprit
+from npu_probe.layouts.copies import copied
 from npu_probe.storage.format import Header
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Record, Value
@@ -28,6 +29,8 @@ class View:
     path: str = "DUMP"  # of the dump, for messages
     rename: Callable[[str], str] = str  # from this run's names of parameters to the target's
     notes: tuple[str, ...] = ()  # what the passes inferred, or left out
+    gaps: tuple[str, ...] = ()  # what they could not match, which stands in the way of a pass
+    culprits: tuple[Culprit, ...] = ()  # what they found wrong themselves, ahead of the judge's findings
     originals: list[Record] = field(default_factory=list)  # the reader's, which values link to weakly
     set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
     marks: Marks | None = None
@@ -47,7 +50,7 @@ class View:
 
     def keeping(self, is_wanted: Callable[[Record], bool]) -> "View":
         """A view with copies of the wanted records, which a pass may change. The others are no longer parents."""
-        return replace(self, records=_copies(filter(is_wanted, self.records)))
+        return replace(self, records=copied(filter(is_wanted, self.records)))
 
     def copied(self) -> "View":
         return self.keeping(lambda _: True)
@@ -56,23 +59,6 @@ class View:
 def view_of(run: Run, step: int, rank: int) -> View:
     records = list(run.records(step, rank))
     return View(records, run.header(rank), str(run.path), originals=records)
-
-
-def _copies(records: Iterable[Record]) -> list[Record]:
-    copies = {record: _copy(record) for record in records}
-    for record in copies.values():
-        while record.parent is not None and record.parent not in copies:
-            record.parent = record.parent.parent
-        record.parent = record.parent and copies[record.parent]
-        record.forward = record.forward and copies.get(record.forward, record.forward)
-    return list(copies.values())
-
-
-def _copy(record: Record) -> Record:
-    twin = Record(copy.copy(record.line), record.name, record.step, record.rank, record.origin)
-    twin.module, twin.parent, twin.forward = record.module, record.parent, record.forward
-    twin.inputs, twin.outputs = record.inputs.copy(), record.outputs.copy()
-    return twin
 
 
 def at_path(value: Value, path: str) -> Value:
