@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import npu_probe
-from npu_probe.analysis.sequences import align
+from npu_probe.layouts.sequences import align
 from tests.cases.workloads import Fn
 
 

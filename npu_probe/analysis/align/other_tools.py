@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from npu_probe.analysis.align.view import View, at_path
-from npu_probe.analysis.sequences import align
+from npu_probe.layouts.sequences import align
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 

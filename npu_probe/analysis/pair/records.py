@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from npu_probe.analysis.calls import in_graph, is_transparent, sums_gradients
 from npu_probe.analysis.distance import Distances
 from npu_probe.analysis.pair.ports import Port, pair_ports
-from npu_probe.analysis.sequences import align
+from npu_probe.layouts.sequences import align
 from npu_probe.numerics.operators import ACTIVATIONS, base_name
 from npu_probe.storage.format import REGION
 from npu_probe.storage.records import Record, Value
