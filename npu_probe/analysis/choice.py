@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from npu_probe.analysis.align.ranks import layouts_differ
 from npu_probe.config.values import numbers
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.storage.metrics import is_monitored
@@ -33,6 +34,10 @@ class Choice:
         reference_steps: Wanted,
         reference_ranks: Wanted,
     ) -> None:
+        # Rank 0 then stands for all ranks of its job.
+        self.merges = ranks is None and reference_ranks is None and layouts_differ(target, reference)
+        if self.merges:
+            ranks = reference_ranks = 0
         self._dumps = shlex.join([str(target.path), str(reference.path)])
         mine = chosen(target.ranks, ranks, "ranks", "the target")
         if len(mine) == len(reference.ranks) == 1 and reference_ranks is None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from npu_probe.analysis.align.names import MapSource, ModuleMap
-from npu_probe.analysis.align.view import view_of
+from npu_probe.analysis.align.ranks import merged_views
+from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.choice import Choice, Wanted, some
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.step_comparison import ComparedStep, StepResult, Tolerance, compare_step
@@ -46,6 +47,12 @@ class Plan:
     @property
     def suits_workers(self) -> bool:
         return not (self.noise or self.map or any(self.tolerance) or self.choice.renumbers_steps)
+
+    def views(self, rank: int, step: int, their_step: int) -> tuple[View, View]:
+        """A step of one of the target's ranks and its partner, or of both whole jobs if their ranks are merged."""
+        if self.choice.merges:
+            return merged_views(self.target, step, self.reference, their_step, self.map.rename if self.map else str)
+        return view_of(self.target, step, rank), view_of(self.reference, their_step, self.choice.ranks[rank])
 
 
 def make_plan(
@@ -92,6 +99,8 @@ def _check_noise(noise: Run, target: Run, choice: Choice) -> None:
     remedy = "Record a second healthy run as you did the reference."
     if noise.path.resolve() == target.path.resolve():
         raise ConfigError(f"`noise` is the target itself, which would excuse every difference. {remedy}")
+    if choice.merges and len(noise.ranks) > 1:
+        raise ConfigError("With merged ranks, `noise` must be one process. Make that the reference, and repeat it.")
     if noise.header().config.get("task") == "structure":
         raise DumpError(f"The noise run {noise.path} holds only structure. {remedy}")
     for rank, steps in choice.steps.items():
@@ -125,11 +134,10 @@ class Steps:
                 skipped.clear()
 
     def _compare(self, rank: int, step: int, their_step: int, observers: Sequence[Observer]) -> StepResult:
-        plan, their_rank = self._plan, self._plan.choice.ranks[rank]
-        noise = None
+        plan, noise = self._plan, None
         if plan.noise is not None:
             noise = view_of(plan.noise, their_step, _noise_rank(plan.noise, rank, plan.choice))
-        mine, theirs = view_of(plan.target, step, rank), view_of(plan.reference, their_step, their_rank)
+        mine, theirs = plan.views(rank, step, their_step)
         compared = compare_step(mine, theirs, self._drifts[rank], tolerance=plan.tolerance, noise=noise, names=plan.map)
         self._drifts[rank] = compared.drift
         for observer in observers:

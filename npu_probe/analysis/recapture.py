@@ -23,7 +23,7 @@ def recapture_options(plan: Plan, unsettled: Unsettled) -> dict[str, dict[str, A
                 patterns.add(record.module or record.op)
                 paths = plan.map.reference_paths(record.module) if plan.map and record.module else []
                 their_patterns.update(paths or [record.module or record.op])
-    if not patterns:
+    if not patterns or plan.choice.merges:  # a value is merged from the tensors of all ranks, or of none
         return {}
     theirs = [(plan.choice.steps[rank][step], plan.choice.ranks[rank]) for step, rank in unsettled]
     return {

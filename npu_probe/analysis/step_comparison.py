@@ -16,6 +16,7 @@ from npu_probe.analysis.explain.coverage import count_coverage
 from npu_probe.analysis.explain.culprits import Explainer
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
+from npu_probe.analysis.explain.ranks import on_ranks
 from npu_probe.analysis.explain.tokens import describe_followed
 from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.drift import Drift
@@ -97,6 +98,8 @@ def compare_step(
     accepted = _accept(judgement, explainer, tolerance.accept)
     findings, doubts = origins(judgement, measured.following is not None)
     culprits = _one_random({finding: explainer.explain(finding) for finding in findings})
+    is_merged = any(view.assemblies for view in measured.views)
+    culprits = on_ranks(facts, culprits) if is_merged else culprits
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
     result = _summary(measured, judgement)
     result.accepted = accepted
@@ -108,8 +111,8 @@ def compare_step(
         result.notes += [_DRAWN_NOTE] * any(outcome.why is DRAWN for outcome in judgement.outcomes.values())
     first = [*strays, *measured.target.culprits, *measured.reference.culprits]
     result.culprits = [*first, *culprits.values()]
-    result.arisings = [Arising((0, 0, 0), False, False)] * len(first)
-    result.arisings += arisings(measured.target.records, list(culprits), target.header)
+    result.arisings = [Arising((0, 0, 0), False, False)] * len(result.culprits if is_merged else first)
+    result.arisings += [] if is_merged else arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
     return ComparedStep(measured, judgement, result, drift)
 

@@ -94,8 +94,9 @@ class Parts:
         write_index(self._file, index)
 
     def number_of(self, culprit: Culprit) -> int:
-        place = culprit.step, culprit.rank
-        return self.places.index(place) if place in self.places else 0
+        """Merged ranks have one part for each step."""
+        places = (culprit.step, culprit.rank), (culprit.step, 0)
+        return next((self.places.index(place) for place in places if place in self.places), 0)
 
     def draw(self, value: Value, other: Value | None, urgent: bool) -> tuple[int, int] | None:
         """Returns the picture's block, and its place there."""

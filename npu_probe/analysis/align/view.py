@@ -2,15 +2,16 @@
 
 import glob
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from npu_probe.analysis.result import Culprit
 from npu_probe.layouts.copies import copied
+from npu_probe.layouts.ranks.assembly import Assembly
 from npu_probe.storage.format import Header
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Record, Value
+from npu_probe.storage.records import Content, Record, Value
 
 
 class Marks(NamedTuple):
@@ -34,6 +35,7 @@ class View:
     originals: list[Record] = field(default_factory=list)  # the reader's, which values link to weakly
     set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
     marks: Marks | None = None
+    assemblies: Mapping[Content, Assembly] = field(default_factory=dict)  # if ranks were merged: how, for each value
 
     def name_of(self, value: Value) -> str | None:
         """The target's name for a parameter or buffer."""

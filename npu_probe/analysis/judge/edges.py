@@ -177,7 +177,8 @@ def _unmeasured(state: State, maker: ModuleCall, call: ModuleCall, value: Value,
         state.report(traced.suspect)
     if value.content in state.flows:
         return traced._replace(suspect=None)
-    return Flow(0.0 if calls.is_measured(value) else maker.error, maker.hops + 1, flip=maker.flip)
+    is_measured = calls.is_measured(value) and calls.is_measured(other)
+    return Flow(0.0 if is_measured else maker.error, maker.hops + 1, flip=maker.flip)
 
 
 def _objection(

@@ -87,7 +87,7 @@ class Modules:
         if is_discrete(value.content.line.dtype):
             call.rerouted |= flow.flip is not None and flow.error > 0
         elif (distance := self._measured.distances.between(value.content, other.content)) is None:
-            call.complete &= value.content.summary.nan_count is not None or value.status == fmt.UNINITIALISED
+            call.complete &= all(v.nan_count is not None or v.status == fmt.UNINITIALISED for v in (value, other))
         elif flow.is_noise:
             call.noise = max(call.noise, distance.absolute)
         elif not call.is_backward and value.content.line.shape:

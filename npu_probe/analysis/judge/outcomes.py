@@ -57,6 +57,8 @@ class Evidence(enum.Enum):
     PLAIN = enum.auto()  # a result that is no tensor
     WINDOW = enum.auto()  # a last view of other elements
     ABSENT = enum.auto()  # only one run has the value
+    REPLICAS = enum.auto()  # ranks that should hold the same do not
+    NORM = enum.auto()  # of shards that have no sketch together
 
 
 class Doubt(enum.Enum):

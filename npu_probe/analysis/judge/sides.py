@@ -6,6 +6,7 @@ from npu_probe.analysis import calls
 from npu_probe.analysis.judge.absence import judge_absence
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.outcomes import Finding, Judgement
+from npu_probe.analysis.judge.ranks import judge_ranks
 from npu_probe.analysis.judge.walk import walk
 from npu_probe.analysis.measure.measured import Measured, measure
 
@@ -18,6 +19,7 @@ def judge(measured: Measured, past: Drift) -> tuple[Judgement, Drift]:
     """
     judgement, drift = walk(measured, past)
     judge_absence(measured, judgement)
+    judge_ranks(measured, judgement)
     mine, theirs = (any(r.line.flags and r.recomputed for r in view.records) for view in measured.views)
     has_findings = bool(judgement.findings)
     if (theirs and not mine) or (not has_findings and _has_own_dataflow(measured)):

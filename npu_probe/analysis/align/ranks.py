@@ -1,0 +1,189 @@
+"""Gives two jobs whose ranks are laid out differently one view each, as if each had run in one process."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import msgspec
+
+from npu_probe.analysis.align.view import View, view_of
+from npu_probe.analysis.calls import is_root, is_update, place
+from npu_probe.layouts.ranks.assembly import NO_SKETCH, Assembler, Assembly
+from npu_probe.layouts.ranks.calls import CallKey, by_call, is_whole_job, merge_step, without_operators
+from npu_probe.layouts.ranks.mesh import describe, given_data
+from npu_probe.layouts.ranks.scattered import Scattered
+from npu_probe.storage import format as fmt
+from npu_probe.storage.reader import Run
+from npu_probe.storage.records import Content, Record, Value
+
+_SIDES = ("target", "reference")
+_REMEDY = "Record both runs with `npu-probe run --task tensor --level L0`."
+
+
+def layouts_differ(target: Run, reference: Run) -> bool:
+    """Whether two whole jobs divide their work differently, so that rank N cannot be compared with rank N."""
+    if not (is_whole_job(target) and is_whole_job(reference)):
+        return False
+    if len(target.ranks) != len(reference.ranks) or len(target.ranks) == 1:
+        return len(target.ranks) != len(reference.ranks)
+    rank = target.ranks[-1]
+    steps = [run.steps_of(rank)[:1] for run in (target, reference)]
+    if not all(steps):
+        return False
+    mine, theirs = (without_operators(run, step, rank) for run, [step] in zip((target, reference), steps, strict=True))
+    a, b = _weights(mine), _weights(theirs)
+    if any(a[name] != b[name] for name in a.keys() & b.keys()):
+        return True
+    if [value.shape for value in given_data(mine)] == [value.shape for value in given_data(theirs)]:
+        a, b = _layer_inputs(mine), _layer_inputs(theirs)
+        return any(a[name] != b[name] for name in a.keys() & b.keys())
+    grids = [[stage.grid for stage in merge_step(run, run.steps[0]).stages] for run in (target, reference)]
+    return grids[0] != grids[1]
+
+
+def _weights(records: list[Record]) -> dict[object, object]:
+    """The shape of each parameter as the rank holds it, in each phase."""
+    return {(v.name, r.phase): v.shape for r in records for v in r.inputs if v.role == "parameter" and v.name}
+
+
+def _layer_inputs(records: list[Record]) -> dict[object, object]:
+    """The shape that each layer is given first, which sequence parallelism changes."""
+    layers = (r for r in records if r.phase == "forward" and r.call == 0 and r.inputs)
+    return {r.module: r.inputs[0].shape for r in layers if _numbers(r.module) == [r.module.rpartition(".")[2]]}
+
+
+def _numbers(path: str) -> list[str]:
+    return [name for name in path.split(".") if name.isdigit()]
+
+
+def merged_views(
+    target: Run, step: int, reference: Run, their_step: int, rename: Callable[[str], str] = str
+) -> tuple[View, View]:
+    """One step of both. `rename` gives the target's path for one of the reference."""
+    views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
+    assembler = Assembler()
+    _assemble(views[0].records, views[1].records, assembler, rename)
+    a, b = (
+        _finished(view, assembler.assemblies) if len(run.ranks) > 1 else view
+        for view, run in zip(views, (target, reference), strict=True)
+    )
+    return a, b
+
+
+def _merged(run: Run, step: int, side: str) -> View:
+    if len(run.ranks) == 1:
+        return view_of(run, step, run.ranks[0]).keeping(lambda record: record.kind != "op")
+    records, stages, gaps = merge_step(run, step)
+    header = run.header()
+    notes = [f"The {side}'s {len(run.ranks)} ranks were merged, as {describe(stages)}."] if stages else []
+    if header.config.get("level") == "L1":
+        gaps = [f"The {side} has only operators, and ranks are merged at the edges of modules. {_REMEDY}"]
+    elif header.config.get("level") == "mix":
+        notes.append("Merged ranks are judged at the edges of modules and updates. Operators were not compared.")
+    header = msgspec.structs.replace(header, world_size=1, config=header.config | {"level": "L0"})
+    return View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
+
+
+def _assemble(mine: list[Record], theirs: list[Record], assembler: Assembler, rename: Callable[[str], str]) -> None:
+    """Replaces each `Scattered` value. Such values stand only in merged records, which are no reader's."""
+    others = {key._replace(name=rename(key.name)): record for key, record in by_call(theirs).items()}
+    calls = by_call(mine)
+    pairs = [(record, other) for key, record in calls.items() if (other := _partner(key, record, others))]
+    pairs += [
+        (own, record) for key, record in others.items() if key not in calls and (own := _partner(key, record, calls))
+    ]
+    same_batches = _roots(mine) == _roots(theirs)
+    pairs.sort(key=lambda pair: not (is_root(pair[0]) and pair[0].phase == "forward"))  # data show how it is split
+    for record, other in pairs:
+        sides = [(record.inputs, other.inputs), (record.outputs, other.outputs)]
+        shapes: dict[str, tuple[int, ...]] = {}  # a parameter may be constant before its update, which shows no layout
+        for values, their_values in sides[::-1] if is_update(record) else sides:
+            for a, b in _ports(values, their_values, rename):
+                if not (same_batches or is_update(record) or a.role == "parameter"):  # the other call had other data
+                    a.content, b.content = assembler.alone(a.content, b.content), assembler.alone(b.content, a.content)
+                elif isinstance(a.content, Scattered) or isinstance(b.content, Scattered):
+                    _drop_if_lacking(record, a, values)
+                    _drop_if_lacking(other, b, their_values)
+                    a.content, b.content = assembler.pair(a.content, b.content, shapes.get(a.path))
+                    shapes |= {a.path: a.shape} if is_update(record) and a.shape == b.shape else {}
+    for record in (*mine, *theirs):
+        for value in (*record.inputs, *record.outputs):
+            if isinstance(value.content, Scattered):
+                value.content = assembler.alone(value.content)
+
+
+def _partner(key: CallKey, record: Record, others: Mapping[CallKey, Record]) -> Record | None:
+    """The other run's call. One that checkpointing repeats must give what the forward call gave."""
+    return others.get(key) or (others.get(key._replace(is_recomputed=False)) if record.recomputed else None)
+
+
+def _roots(records: list[Record]) -> int:
+    return sum(is_root(record) and record.phase == "forward" for record in records)
+
+
+def _ports(mine: list[Value], theirs: list[Value], rename: Callable[[str], str]) -> list[tuple[Value, Value]]:
+    """By path, and the rest by their order: a parallel layer may call its arguments otherwise."""
+    named = {(rename(v.path) if v.written else v.path, v.role): v for v in theirs} | {
+        (v.path, v.role): v for v in theirs
+    }
+    pairs = {value: named[value.path, value.role] for value in mine if (value.path, value.role) in named}
+    taken = {*pairs, *pairs.values()}
+    rest: dict[str, tuple[list[Value], list[Value]]] = defaultdict(lambda: ([], []))
+    for side, values in enumerate((mine, theirs)):
+        for value in values:
+            if value not in taken and not value.written and not value.path.endswith(".grad"):
+                rest[value.role][side].append(value)
+    for own, others in rest.values():
+        is_result = all(values and values[0].path in ("output", "output.0") for values in (own, others))
+        pairs |= zip(own, others, strict=False) if len(own) == len(others) or is_result else {}
+    return list(pairs.items())
+
+
+def _drop_if_lacking(record: Record, value: Value, values: list[Value]) -> None:
+    """A gradient that some rank lacks, though all have made the forward call, is missing, as the judge will say."""
+    content, forward = value.content, record.forward
+    is_lacking = isinstance(content, Scattered) and content.parts.absent and not value.written
+    if is_lacking and forward is not None and all(result.status != fmt.SKIPPED for result in forward.outputs):
+        values.remove(value)
+
+
+def _finished(view: View, assemblies: Mapping[Content, Assembly]) -> View:
+    """The view with the assemblies of its values, and words for those that could not be merged."""
+    ports = [(record, value) for record in view.records for value in (*record.inputs, *record.outputs)]
+    own = {value.content: assemblies[value.content] for _, value in ports if value.content in assemblies}
+    left = [(r, v) for r, v in ports if v.content in own and v.status == fmt.SKIPPED and v.reason]
+    notes = [
+        f"Values at some edges were not compared, because {reason}."
+        + " Their norms were, and the whole edges around them." * (reason == NO_SKETCH)
+        for reason in dict.fromkeys(value.reason for _, value in left)
+    ]
+    gaps = [*_unchecked_results(left), *_unreduced_gradients(view, own)]
+    return replace(view, assemblies=own, notes=(*view.notes, *notes), gaps=(*view.gaps, *gaps))
+
+
+def _unchecked_results(left: list[tuple[Record, Value]]) -> Iterator[str]:
+    """No edge lies around a model's data and results, a parameter's gradient, or an update."""
+    for record, value in left:
+        weights = [v.path for v in record.forward.inputs if v.role == "parameter"] if record.forward else []
+        if is_root(record) or value.path in weights:
+            remedy = (
+                _REMEDY if value.reason == NO_SKETCH else "Compare single ranks with --ranks and --reference-ranks."
+            )
+            yield f"`{value.path}` of {place(record)} could not be merged: {value.reason}. {remedy}"
+            return
+
+
+def _unreduced_gradients(view: View, assemblies: Mapping[Content, Assembly]) -> Iterator[str]:
+    """A `.grad` that is right only as a sum over the ranks has not passed until the step shows it reduced."""
+    pending: dict[str, Record] = {}
+    for record in view.records:
+        for value in record.inputs if is_update(record) else record.outputs:
+            if value.path.endswith(".grad") and value.content in assemblies:
+                reading = assemblies[value.content].reading
+                pending.pop(value.path, None)
+                pending |= {value.path: record} if reading.is_partial or reading.is_unreduced else {}
+    for path, record in list(pending.items())[:1]:
+        yield (
+            f"After {place(record)}, each rank has only its own term of `{path}`, and the step does not show them "
+            "reduced. Record the optimizer's step too, with `npu-probe run --step-on optimizer`."
+        )
