@@ -3,7 +3,15 @@ from npu_probe.summary.model import Summary
 _Sizes = tuple[int, ...]
 
 def summarize(
-    storage: int, size: int, offset: int, kind: int, shape: _Sizes, stride: _Sizes, result: type[Summary], /
+    storage: int,
+    size: int,
+    offset: int,
+    kind: int,
+    shape: _Sizes,
+    stride: _Sizes,
+    result: type[Summary],
+    /,
+    *box: _Sizes | int,
 ) -> Summary | None: ...
 def fingerprint(storage: int, size: int, offset: int, width: int, shape: _Sizes, stride: _Sizes, /) -> str | None: ...
 def copy(storage: int, size: int, offset: int, width: int, shape: _Sizes, stride: _Sizes, /) -> bytearray | None: ...

@@ -78,8 +78,8 @@ def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, o
 
 
 def _summarize_on_host(tensor: torch.Tensor, box: operators.Box | None) -> Summary:
-    if box is None and layout.has_host_memory(tensor):
-        summary = native.summarize_memory(tensor)
+    if layout.has_host_memory(tensor):
+        summary = native.summarize_memory(tensor, *(() if box is None else (tuple(box.strides), box.start)))
         if summary is not None:
             return summary
     reduction = operators.reduce(_real(tensor), box)

@@ -19,8 +19,8 @@ if AVAILABLE:
     share(summarize=_kernel.summarize, fingerprint=_kernel.fingerprint, copy=_kernel.copy)
 
 
-def summarize_memory(tensor: torch.Tensor) -> Summary | None:
-    """The whole summary, in one read."""
+def summarize_memory(tensor: torch.Tensor, *box: tuple[int, ...] | int) -> Summary | None:
+    """The whole summary, in one read. A real shard's `box` is the larger tensor's strides and its first index there."""
     if not AVAILABLE:
         return None
     storage, dtype, offset, stride = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.stride()
@@ -31,7 +31,7 @@ def summarize_memory(tensor: torch.Tensor) -> Summary | None:
         offset, shape, stride = 2 * offset, (*shape, 2), (*(2 * step for step in stride), 1)
     if kind is None:
         return None
-    return _kernel.summarize(storage.data_ptr(), storage.nbytes(), int(offset), kind, shape, stride, Summary)
+    return _kernel.summarize(storage.data_ptr(), storage.nbytes(), int(offset), kind, shape, stride, Summary, *box)
 
 
 def fingerprint_memory(

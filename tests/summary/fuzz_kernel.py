@@ -50,9 +50,11 @@ def check(kernel, rng):
         )
         assert copy == b"".join(data[(offset + sum(place)) * width :][:width] for place in places)
     fingerprints = set()
+    box = tuple(rng.choice((*SIZES, *HUGE)) for _ in shape), rng.choice((*SIZES, *HUGE))
     for instruction_set in ("avx512", "avx2", "portable"):
         kernel.select(instruction_set)
         fingerprints.add(kernel.summarize(address, size, offset, kind, shape, stride, lambda *fields: fields)[6])
+        fingerprints.add(kernel.summarize(address, size, offset, kind, shape, stride, lambda *fields: fields, *box)[6])
         fingerprints.add(kernel.fingerprint(address, size, offset, width, shape, stride))
     assert len(fingerprints) == 1
     beyond = [

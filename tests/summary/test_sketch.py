@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from npu_probe.summary import native, operators
 from npu_probe.summary.measure import Placement, summarize
 from npu_probe.summary.model import SKETCH_FLOOR, Summary, sketch_distance, sketch_vector
-from tests.summary.support import PATHS, normal, small_chunks, summary_of, with_specials
+from tests.summary.support import PATHS, needs_kernel, normal, small_chunks, summary_of, with_specials
 
 PLACES = {
     "channel": lambda trial: (slice(None), trial),
@@ -77,9 +78,10 @@ def test_integers_have_no_masks(path):
 
 def assert_add_up(whole, shards):
     expected = summary_of(whole)
-    with small_chunks():
-        total = sum(sketch_vector(summary_of(shard, placement=placement)) for shard, placement in shards)
-    assert np.linalg.norm(total - sketch_vector(expected)) <= SKETCH_FLOOR * expected.sketch_norm
+    for path in ("native", "portable", "operators") if native.AVAILABLE else ("operators",):
+        with small_chunks():
+            total = sum(sketch_vector(summary_of(shard, path, placement)) for shard, placement in shards)
+        assert np.linalg.norm(total - sketch_vector(expected)) <= SKETCH_FLOOR * expected.sketch_norm, path
 
 
 @pytest.mark.parametrize("dim", range(3))
@@ -102,11 +104,18 @@ def test_flat_ranges_add_up():
     assert_add_up(x, [(x.view(-1)[first:last], Placement((x.numel(),), (first,))) for first, last in ranges])
 
 
-def test_a_placement_changes_only_the_sketch():
+@pytest.mark.parametrize("path", PATHS)
+def test_a_placement_changes_only_the_sketch(path):
     x = with_specials(normal(20, 30))
-    plain, placed = summary_of(x, "operators"), summary_of(x, placement=Placement((2**20, 2**14), (2**19, 7)))
+    plain, placed = summary_of(x, path), summary_of(x, path, Placement((2**20, 2**14), (2**19, 7)))
     assert placed.sketch != plain.sketch
     assert msgspec.structs.replace(placed, sketch=plain.sketch) == plain
+
+
+@needs_kernel
+def test_the_kernel_summarises_a_shard_without_torchs_operators(monkeypatch):
+    monkeypatch.delattr(operators, "reduce")
+    assert summary_of(normal(20, 30), placement=Placement((40, 90), (20, 30))).sketch is not None
 
 
 @pytest.mark.parametrize("placement", [Placement((4, 4), (3, 0)), Placement((4, 4), (0,)), Placement((4, 4), (-1, 0))])

@@ -104,8 +104,15 @@ typedef struct {
     float sketch[BUCKETS];
 } Result;
 
+/* Where a shard lies in a larger tensor, whose indices its sketch is to use. Strides are in elements. */
+typedef struct {
+    uint64_t start, shape[MAX_DIMS], stride[MAX_DIMS];
+    int dims;
+} Box;
+
 size_t kind_width(Kind kind);
-int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result);
+/* `box` is NULL for a tensor that is no shard. */
+int summarize(const Passes *passes, Layout *layout, Kind kind, const Box *box, Result *result);
 int fingerprint(const Passes *passes, Layout *layout, uint64_t *result);
 
 #endif

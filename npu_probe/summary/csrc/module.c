@@ -117,15 +117,34 @@ static PyObject *build_summary(PyObject *type, const Result *r, Kind kind, size_
     return summary;
 }
 
+/* Reads the larger tensor's strides, and the index in it of the shard's first element. Returns 0 with an exception. */
+static int read_box(PyObject *strides, PyObject *start, const Layout *layout, Box *box) {
+    if (!PyTuple_Check(strides) || PyTuple_Size(strides) != layout->dims) {
+        PyErr_SetString(PyExc_TypeError, "the larger tensor's strides must be a tuple of the shape's length");
+        return 0;
+    }
+    box->dims = layout->dims;
+    box->start = PyLong_AsUnsignedLongLong(start);
+    for (int d = 0; d < box->dims && !PyErr_Occurred(); d++) {
+        box->shape[d] = (uint64_t)layout->shape[d];
+        box->stride[d] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(strides, d));
+    }
+    return !PyErr_Occurred();
+}
+
+/* A shard has two more arguments, for `read_box`. */
 static PyObject *py_summarize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count, 7)) return NULL;
+    int is_shard = count == 9;
+    if (!is_shard && !expect(count, 7)) return NULL;
     long kind = PyLong_AsLong(args[3]);
     Layout layout;
     int status = read_layout(args, kind >= 0 && kind < KIND_COUNT ? (Py_ssize_t)kind_width((Kind)kind) : 0, &layout);
     if (status <= 0) return status ? NULL : none();
+    Box box;
+    if (is_shard && !read_box(args[7], args[8], &layout, &box)) return NULL;
     Result result;
     PyThreadState *thread = release(&layout);
-    status = summarize(passes, &layout, (Kind)kind, &result);
+    status = summarize(passes, &layout, (Kind)kind, is_shard ? &box : NULL, &result);
     reacquire(thread);
     return status < 0 ? PyErr_NoMemory() : build_summary(args[6], &result, (Kind)kind, layout.count);
 }

@@ -60,6 +60,8 @@ typedef struct {
     const Passes *passes;
     Kind kind;
     size_t seen;
+    const Box *box;
+    uint64_t page; /* of the larger tensor: the one that `partial` holds */
     Hash bits, left_out;
     int64_t nan, inf, masked, int_min, int_max;
     double min, max, sum, squares, tiny_squares, mask_sum, mask_squares;
@@ -171,6 +173,34 @@ static const float *add_wide_integers(Totals *t, const char *data, size_t n, flo
     return out;
 }
 
+/* The index in the larger tensor of a shard's element, and how many from there on lie side by side in both. */
+static uint64_t locate(const Box *box, uint64_t element, uint64_t *run) {
+    uint64_t length = 1;
+    int d = box->dims;
+    while (d && (box->shape[d - 1] == 1 || box->stride[d - 1] == length)) length *= box->shape[--d];
+    uint64_t index = box->start + element % length;
+    *run = length - element % length;
+    for (element /= length; d--; element /= box->shape[d]) index += element % box->shape[d] * box->stride[d];
+    return index;
+}
+
+/* Sketches one tile of a shard, in pieces that lie within one page and either begin or end with a row. */
+static void sketch_shard(Totals *t, const float *x, size_t count) {
+    for (uint64_t done = 0, index = 0, run = 0, n; done < count; done += n, index += n, run -= n) {
+        if (!run) index = locate(t->box, t->seen + done, &run);
+        size_t lane = index % BUCKETS, row = index % PAGE / BUCKETS;
+        n = MIN(MIN(run, count - done), lane ? BUCKETS - lane : PAGE - index % PAGE);
+        if (index / PAGE != t->page) t->passes->fold(t->partial, t->page, t->sketch);
+        t->page = index / PAGE;
+        if (lane) {
+            float padded[BUCKETS] = {0};
+            memcpy(padded + lane, x + done, n * sizeof *x);
+            t->passes->sketch(padded, BUCKETS, row, t->partial, NULL, 0);
+        } else
+            t->passes->sketch(x + done, n, row, t->partial, NULL, 0);
+    }
+}
+
 static void add_elements(void *state, const char *data, size_t count) {
     Totals *t = state;
     Scratch scratch;
@@ -196,16 +226,20 @@ static void add_elements(void *state, const char *data, size_t count) {
         }
         data += n * width;
         count -= n;
-        t->passes->sketch(x, n, t->seen % PAGE / BUCKETS, t->partial, ahead, lines);
+        if (t->box)
+            sketch_shard(t, x, n);
+        else
+            t->passes->sketch(x, n, t->seen % PAGE / BUCKETS, t->partial, ahead, lines);
         t->seen += n;
-        if (t->seen % PAGE == 0) t->passes->fold(t->partial, t->seen / PAGE - 1, t->sketch);
+        if (!t->box && t->seen % PAGE == 0) t->passes->fold(t->partial, t->seen / PAGE - 1, t->sketch);
     }
 }
 
-int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result) {
+int summarize(const Passes *passes, Layout *layout, Kind kind, const Box *box, Result *result) {
     Totals t = {
         .passes = passes,
         .kind = kind,
+        .box = box,
         .bits = {passes, layout->width, 0, 0},
         .left_out = {passes, 1, 0, 0},
         .int_min = kind == U64 ? -1 : INT64_MAX,
@@ -214,7 +248,7 @@ int summarize(const Passes *passes, Layout *layout, Kind kind, Result *result) {
         .max = -INFINITY,
     };
     if (walk(passes, layout, add_elements, &t) < 0) return -1;
-    if (t.seen % PAGE) passes->fold(t.partial, t.seen / PAGE, t.sketch);
+    if (box || t.seen % PAGE) passes->fold(t.partial, box ? t.page : t.seen / PAGE, t.sketch);
 
     double finite = (double)((int64_t)t.seen - t.nan - t.inf);
     double covered = sqrt(t.squares);
