@@ -8,7 +8,7 @@ import msgspec
 
 from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.calls import is_root, is_update, place
-from npu_probe.layouts.ranks.assembly import NO_SKETCH, Assembler, Assembly
+from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
 from npu_probe.layouts.ranks.calls import CallKey, by_call, is_whole_job, merge_step, without_operators
 from npu_probe.layouts.ranks.mesh import describe, given_data
 from npu_probe.layouts.ranks.scattered import Scattered
@@ -95,6 +95,7 @@ def _assemble(mine: list[Record], theirs: list[Record], assembler: Assembler, re
     same_batches = _roots(mine) == _roots(theirs)
     pairs.sort(key=lambda pair: not (is_root(pair[0]) and pair[0].phase == "forward"))  # data show how it is split
     for record, other in pairs:
+        _drop_local_sizes(record, other)
         sides = [(record.inputs, other.inputs), (record.outputs, other.outputs)]
         shapes: dict[str, tuple[int, ...]] = {}  # a parameter may be constant before its update, which shows no layout
         for values, their_values in sides[::-1] if is_update(record) else sides:
@@ -139,6 +140,14 @@ def _ports(mine: list[Value], theirs: list[Value], rename: Callable[[str], str])
     return list(pairs.items())
 
 
+def _drop_local_sizes(record: Record, other: Record) -> None:
+    """An attribute such as a rank's number of heads differs by design, and would be taken for the cause of a fault."""
+    mine, theirs = record.line.arguments, other.line.arguments
+    if mine != theirs:
+        sizes = {name for name, size in mine.items() if type(size) is int and type(theirs.get(name)) is int}
+        record.line.arguments = {name: each for name, each in mine.items() if name not in sizes}
+
+
 def _drop_if_lacking(record: Record, value: Value, values: list[Value]) -> None:
     """A gradient that some rank lacks, though all have made the forward call, is missing, as the judge will say."""
     content, forward = value.content, record.forward
@@ -155,7 +164,7 @@ def _finished(view: View, assemblies: Mapping[Content, Assembly]) -> View:
     notes = [
         f"Values at some edges were not compared, because {reason}."
         + " Their norms were, and the whole edges around them." * (reason == NO_SKETCH)
-        for reason in dict.fromkeys(value.reason for _, value in left)
+        for reason in dict.fromkeys(value.reason for _, value in left if value.reason != NO_PARTNER)
     ]
     gaps = [*_unchecked_results(left), *_unreduced_gradients(view, own)]
     return replace(view, assemblies=own, notes=(*view.notes, *notes), gaps=(*view.gaps, *gaps))

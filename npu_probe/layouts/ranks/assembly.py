@@ -24,6 +24,7 @@ from npu_probe.summary.model import Summary, sketch_vector
 
 NO_SKETCH = "the sketches of shards that nobody declared do not add up"
 NO_FIT = "the ranks' parts do not make up the other run's shape"
+NO_PARTNER = "the other run has no such value to show how the ranks' parts fit together"
 _FAR = 0.1  # a relative distance that rounding does not cause, so that fused readings are worth a try
 _CLEARLY = 0.5  # a later reading is taken if it leaves less than this share of the distance
 _NO_WORSE = 1.5  # a sum may be this much further off than its best term, which may be nearly all of it
@@ -79,7 +80,7 @@ class Assembler:
         shape = readings.shape_alone(parts, content.use, hint)
         found = [] if shape is None else self._readings(content, shape, self._averages is not False)
         if not found:
-            return self._unmeasured(content, hint, NO_FIT)
+            return self._unmeasured(content, hint, NO_PARTNER if other is None else NO_FIT)
         reading = next((each for each in found if len(each.copies) == 1), found[0])
         return self._keep(content, reading, reading.copies[-1])
 
@@ -154,7 +155,10 @@ class Assembler:
         return content
 
     def _unmeasured(self, scattered: Scattered, shape: Shape | None, reason: str) -> Content:
-        content = summarised(scattered, scattered.line.shape if shape is None else shape, Summary())
+        norm = math.hypot(*(part.summary.norm or 0.0 for part in scattered.parts.held.values()))  # tells it from zeros
+        content = summarised(
+            scattered, scattered.line.shape if shape is None else shape, Summary(norm=norm if shape is None else None)
+        )
         content.line.status, content.line.reason = fmt.SKIPPED, reason
         content.producer_name = scattered.parts.first.producer_name
         self.assemblies[content] = Assembly(Reading([]), None)
