@@ -15,7 +15,7 @@ from npu_probe.report.document import write_comparison
 
 Subject = Dump | Callable[..., Any]
 _OF_LIVE_RUNS = ("run", "inputs", "follow", "dump_path", "level", "include", "exclude", "step_on")
-_NOT_OF_REPORTS = ("csv", "xlsx", "workers", "progress")
+_NOT_OF_REPORTS = ("csv", "xlsx", "write_map", "workers", "progress")
 
 
 def compare(target: Subject, reference: Subject | None = None, **options: Any) -> Comparison:

@@ -4,8 +4,9 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from npu_probe.analysis.align.names import MapSource
+from npu_probe.analysis.align.names import MapSource, save_map
 from npu_probe.analysis.choice import Wanted, some
 from npu_probe.analysis.explain.across_ranks import Arising, across_ranks
 from npu_probe.analysis.monitored.comparison import compare_monitored
@@ -39,6 +40,7 @@ def compare(
     reference_ranks: Wanted = None,
     csv: str | os.PathLike[str] | None = None,
     xlsx: str | os.PathLike[str] | None = None,
+    write_map: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
@@ -46,7 +48,7 @@ def compare(
 
     `noise` is a second healthy run, the measure of normal variation. `exact` demands equal bits.
     `rtol` is the error that a call or weight may add. `accept` has globs of modules whose differences are known.
-    `map` is a file or dict from the target's module paths to the reference's.
+    `map` is a file or dict from the target's module paths to the reference's. `write_map` gets those that paired.
     `steps` and `ranks` choose on both sides, unless `reference_steps` or `reference_ranks` name others to pair with.
     `csv` and `xlsx` are files to write, with a row for each value.
     `workers` is the number of processes that share the ranks; by default it follows from the size of the dumps.
@@ -59,7 +61,10 @@ def compare(
     with open_tables(csv, xlsx) as tables:
         if is_monitored(plan.target):
             return carry_out_monitored(plan, tables, progress)
-        return carry_out(plan, tables, workers, progress)
+        result = carry_out(plan, tables, workers, progress)
+    if write_map is not None:
+        save_map(result.map, Path(write_map))
+    return result
 
 
 def carry_out(
@@ -138,7 +143,7 @@ def _walk(
             )
     sums.finish(result, plan)
     with collector_paused():
-        result.recapture = recapture_options(plan, unsettled)
+        result.recapture = recapture_options(plan, unsettled, result.map)
     if result.recapture:
         result.notes.append(recapture_note(result.recapture))
     return result

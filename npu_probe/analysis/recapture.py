@@ -11,8 +11,10 @@ Unsettled = Mapping[tuple[int, int], list[str]]  # names of the target's records
 MOST_STEPS = 3
 
 
-def recapture_options(plan: Plan, unsettled: Unsettled) -> dict[str, dict[str, Any]]:
-    """For each side. Empty if nothing is open."""
+def recapture_options(
+    plan: Plan, unsettled: Unsettled, paired: Mapping[str, str | list[str]]
+) -> dict[str, dict[str, Any]]:
+    """For each side. Empty if nothing is open. `paired` has the reference's names for the target's modules."""
     patterns: set[str] = set()
     their_patterns: set[str] = set()
     for (step, rank), names in unsettled.items():
@@ -22,6 +24,8 @@ def recapture_options(plan: Plan, unsettled: Unsettled) -> dict[str, dict[str, A
                 # A module's pattern takes all that is inside it, which for the root would be everything.
                 patterns.add(record.module or record.op)
                 paths = plan.map.reference_paths(record.module) if plan.map and record.module else []
+                inferred = paired.get(record.module, [])
+                paths = paths or ([inferred] if isinstance(inferred, str) else inferred)
                 their_patterns.update(paths or [record.module or record.op])
     if not patterns or plan.choice.merges:  # a value is merged from the tensors of all ranks, or of none
         return {}

@@ -131,6 +131,8 @@ class Comparison(Result):
     resolution: Resolution = field(default_factory=Resolution)
     ranking: list[Ranked] = field(default_factory=list, repr=False)  # the largest error first
     followed: bool = False  # one run took over the other's values at the edges of modules
+    # The modules that were paired though they have other names, as `map` takes them.
+    map: dict[str, str | list[str]] = field(default_factory=dict, repr=False)
     same_bits: bool = True  # of all values that were compared
     largest_error: float = 0.0  # among the results of root calls, or of all calls if those have no records
     # For "target" and "reference": the options of a capture that would settle what statistics leave open.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from npu_probe.analysis import thresholds
 from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.align.passes import align_runs
+from npu_probe.analysis.align.ported.matching import match_port
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.explain import gaps
 from npu_probe.analysis.explain.across_ranks import Arising, arisings
@@ -63,6 +64,7 @@ class StepResult:
     accepted: list[Culprit] = field(default_factory=list)
     follower: str = ""  # "target" or "reference", if one run followed the other
     choices: list[str] = field(default_factory=list)  # that the follower would have made otherwise
+    map: dict[str, str | list[str]] = field(default_factory=dict)  # the pairs of modules that have other names
 
 
 class ComparedStep(NamedTuple):
@@ -90,8 +92,9 @@ def compare_step(
         if noise and {record.module for record in noise.records} != {record.module for record in target.records}:
             noise = names.apply(noise, target)
     strays = stray_writes(target.records, reference.records)
-    normal = measure_noise(*align_runs(noise, reference)) if noise else {}
-    measured = measure(*align_runs(target, reference), normal, tolerance.exact, tolerance.rtol)
+    normal = measure_noise(*match_port(*align_runs(noise, reference))[:2]) if noise else {}
+    matched = match_port(*align_runs(target, reference), names, past.links)
+    measured = measure(matched.target, matched.reference, normal, tolerance.exact, tolerance.rtol)
     judgement, drift = judge(measured, past)
     facts = Facts(measured, judgement, past)
     explainer = Explainer(facts)
@@ -102,15 +105,17 @@ def compare_step(
     culprits = on_ranks(facts, culprits) if is_merged else culprits
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
     result = _summary(measured, judgement)
-    result.accepted = accepted
+    result.accepted, result.map, drift.links = accepted, matched.names, matched.links
     if measured.following is not None:
         result.follower, result.choices = (
             ("target", "reference")[measured.following.follower],
             describe_followed(facts, bool(measured.following.follower)),
         )
         result.notes += [_DRAWN_NOTE] * any(outcome.why is DRAWN for outcome in judgement.outcomes.values())
+    if culprits and (doubt := matched.suspects.doubt(next(iter(culprits.values())), result.unit)):
+        culprits, result.gaps = {}, [doubt, *result.gaps]
     first = [*strays, *measured.target.culprits, *measured.reference.culprits]
-    result.culprits = [*first, *culprits.values()]
+    result.culprits = [*first, *matched.suspects.correct(list(culprits.values()))]
     result.arisings = [Arising((0, 0, 0), False, False)] * len(result.culprits if is_merged else first)
     result.arisings += [] if is_merged else arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
@@ -141,9 +146,9 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]
     result.gaps += dict.fromkeys(gap for view in views for gap in view.gaps)
     for side, record in unchecked[:1]:
-        is_paired = any(record is (pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values())
-        if not (is_paired and (judgement.findings or judgement.doubts)):
-            result.unchecked = gaps.of_call(record, views[side], ("target", "reference")[side], is_paired)
+        paired = {(pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values()}
+        if not ({record, record.parent} & paired and (judgement.findings or judgement.doubts)):
+            result.unchecked = gaps.of_call(record, views[side], ("target", "reference")[side], record in paired)
     result.notes = list(dict.fromkeys(note for view in views for note in view.notes))
     if all(view.header.format == FORMAT_NAME for view in views):  # the advice is to capture both again
         result.unsettled = [record.name for record in judgement.unsettled]

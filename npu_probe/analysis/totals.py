@@ -35,6 +35,7 @@ class Totals:
         result.gaps = (result.gaps + step.gaps)[:_MOST_GAPS]
         result.notes += [note for note in step.notes if note not in result.notes]
         result.largest_error = max(result.largest_error, step.largest_error)
+        result.map |= step.map
         result.same_bits &= step.same_bits
         result.followed |= bool(step.follower)
         for phase, weakest in step.weakest.items():

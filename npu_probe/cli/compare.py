@@ -38,6 +38,7 @@ def comparison_flags(command: Callable[..., None]) -> Callable[..., None]:
 @comparison_flags
 @click.option("--csv", metavar="FILE", help="Write a table with a row for each value.")
 @click.option("--xlsx", metavar="FILE", help="Write that table as an Excel workbook.")
+@click.option("--write-map", metavar="FILE", help="Write the pairs of modules with other names, to edit for --map.")
 @click.option("--ranking", is_flag=True, help="Also list the modules by the error that they add.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 @click.option("--workers", type=click.IntRange(1), help="Processes that share the ranks. By default, as many as pay.")

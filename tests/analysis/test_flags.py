@@ -68,7 +68,8 @@ def test_a_map_can_shift_names_and_add_a_wrapper(tmp_path):
     [
         ({"map": {"a.*": "b"}}, "same number of"),
         ({"map": {"a": "c", "b": "c"}}, "both pair with"),
-        ({"map": {"a": ["b"]}}, "path of a module"),
+        ({"map": {"a": [["b"]]}}, "path of a module"),
+        ({"map": {"a, b": ["c", "d"]}}, "one module on one side"),
         ({"map": {}}, "no entries"),
         ({"map": "absent.json"}, "Cannot read"),
         ({"steps": "first"}, "`steps` cannot be"),

@@ -1,8 +1,10 @@
 """What the steps so far have left behind, for the comparison of the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from npu_probe.analysis.result import Culprit
+from npu_probe.layouts.ports.links import Link
 from npu_probe.storage.records import Content
 
 
@@ -24,6 +26,7 @@ class Drift:
         default_factory=dict
     )  # by argument: the integers that a leader last gave its model
     has_own_tokens: bool = False  # a follower has sampled, or broken a tie, and its own text is another since
+    links: Sequence[Link] = ()  # of a port's weights, from when they were still equal
 
     def copy(self) -> "Drift":
         tables = {name: table.copy() for name, table in vars(self).items() if isinstance(table, dict | set)}
