@@ -93,7 +93,7 @@ def _concluded(plan: Plan, result: Comparison) -> Comparison:
     result.gaps = list(dict.fromkeys([*_gaps(plan, result), *result.gaps]))
     if result.gaps and not result.coverage.uncovered:  # a missing step, say, counts as one call that was not checked
         result.coverage.total += bool(result.coverage.total)
-    result.notes += [*plan.choice.notes(), *(plan.map.unmatched() if plan.map else ())]
+    result.notes = [*(plan.map.unmatched() if plan.map else ()), *result.notes, *plan.choice.notes()]
     if plan.noise is not None and not plan.noise.complete:
         result.notes.append("The noise run is not whole, so it may show too little variation.")
     result.notes += _compiled_notes(result.coverage, [*plan.target.warnings, *plan.reference.warnings])

@@ -90,7 +90,8 @@ class ModuleMap:
 
     def has_entry(self, reference_path: str) -> bool:
         """Whether an entry names this very module, and not just one around it."""
-        return any(entry.in_reference.fullmatch(reference_path) for entry in self._entries)
+        found = (entry.in_reference.match(reference_path) for entry in self._entries)
+        return any(match and match.end() == len(reference_path) for match in found)
 
     def fusions(self, target_paths: Collection[str], reference_paths: Mapping[str, str]) -> list[Fusion]:
         """The fused modules that lists name. `reference_paths` has the name that `apply` gave to each."""
@@ -122,8 +123,8 @@ class ModuleMap:
                 yield f"The map's entry {entry.target!r} matches nothing: {', and '.join(lacks)}.{hint}"
         for number, (mine, theirs) in enumerate(self._fused):
             if number not in self._found:
-                entry, others = ", ".join(mine), ", ".join(theirs)
-                yield f"The map's entry {entry!r} matches nothing: the target lacks it, or the reference {others!r}."
+                key, others = ", ".join(mine), ", ".join(theirs)
+                yield f"The map's entry {key!r} matches nothing: the target lacks it, or the reference {others!r}."
 
     def rename(self, path: str) -> str:
         if path not in self._renamed:

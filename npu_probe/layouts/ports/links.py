@@ -220,7 +220,7 @@ class _Linker:
         free = [self.free(side, leading=True) for side in (0, 1)]
         for whole, links in wholes.items():
             cuts = [link.cut for link in links if link.cut]
-            unused = unused_rows(cuts) if cuts else ()
+            unused = unused_rows(cuts) if cuts else np.arange(0)
             if not len(unused):
                 continue
             first, *others = (_owner(link.part).split(".")[:-1] for link in links)
@@ -231,7 +231,7 @@ class _Linker:
                 is_near = part.place.split(".")[: len(scope)] == scope
                 has_width = row_width(part.shape, cuts[0].transposes_part) == cuts[0].width
                 if fits and is_near and has_width and count <= len(unused) and part not in self._linked:
-                    cut = replace(cuts[0], part=part.shape, rows=np.asarray(unused[:count]))
+                    cut = replace(cuts[0], part=part.shape, rows=unused[:count])
                     self._add([Link(part, whole, links[0].side, Basis.ORDER, cut)])
                     unused = unused[count:]
 

@@ -177,7 +177,7 @@ class RowSearch:
     def _of(self, content: Content) -> dict[bool, _Marks]:
         """By whether it is transposed. Empty unless it is a saved real matrix."""
         if content not in self._marks:
-            self._marks[content] = found = {}
+            self._marks[content] = found = dict[bool, _Marks]()
             shape = content.line.shape
             if not (content.saved and len(shape) > 1 and "float" in content.line.dtype and content.summary.norm):
                 return found

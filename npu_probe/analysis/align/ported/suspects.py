@@ -122,8 +122,8 @@ def find_suspects(trees: Trees, links: Sequence[Link], partners: Partners, new: 
         elif len(parts) == 1 and cuts[0].whole == cuts[0].part and _is_one_class(trees, parts[0]):
             detail = f"{parts[0].of(0).name} is the transpose of the reference's"
             found.append(suspect(parts[0], "weight", detail, habit, is_own=True))
-    for link, detail, habit in (each for mine in siblings.values() for each in _exchanged(mine, order)):
-        found.append(suspect(link, "order", detail, habit))
+    exchanged = (each for mine in siblings.values() for each in _exchanged(mine, order))
+    found += [suspect(link, "order", detail, habit) for link, detail, habit in exchanged]
     return sorted(found, key=lambda each: order[each.weight])
 
 

@@ -47,9 +47,10 @@ class Twins:
             self._links[link.of(0).module, link.of(1).module].append(link)
         for mine, theirs in partners.pairs.items():
             own = (link for link in self._links[mine, theirs] if link.cut and link.whole.is_matrix)
-            link = next((each for each in own if each.cut and not (each.cut.is_all and each.cut.is_range)), None)
+            cuts = ((each.cut, each.side) for each in own if each.cut and not (each.cut.is_all and each.cut.is_range))
+            cut, whole = next(cuts, (None, 1))
             for records in self._zipped([(0, mine), (1, theirs)]):
-                self.pairs.append(Calls((records[0], records[1]), link and link.cut, link.side if link else 1))
+                self.pairs.append(Calls((records[0], records[1]), cut, whole))
         splits = [split for fused in partners.fused for split in self._split(fused)]
         places = {record: place for place, record in enumerate(self.records[0])}
         self.pairs.sort(key=lambda calls: places[calls.records[0]])
