@@ -56,6 +56,7 @@ class ModuleMap:
                     raise ConfigError(f"In {where}, {taken[path]!r} and {target!r} both pair with {path!r}. {remedy}")
         self._entries = [_Entry(mine[0], theirs[0]) for mine, theirs in lists if len(mine) == len(theirs)]
         self._fused = [(mine, theirs) for mine, theirs in lists if len(mine) != len(theirs)]
+        self._fused.sort(key=lambda paths: paths[0][0].count("*"))  # an entry for one layer goes before that for all
         self._found: set[int] = set()  # those of them that have matched
         self._renamed: dict[str, str] = {}
         self._target_paths: set[str] = set()
