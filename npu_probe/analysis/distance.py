@@ -1,5 +1,6 @@
 """How far two values are apart: exactly if both were saved, and by their sketches otherwise."""
 
+import contextlib
 import enum
 import math
 from typing import NamedTuple
@@ -7,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from npu_probe.analysis.thresholds import TOKEN_SPREAD
+from npu_probe.analysis.token_errors import on_shared_tokens, token_errors
 from npu_probe.errors import DumpError
+from npu_probe.layouts.tokens.rows import TokenRows, sketches_of
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.arrays import CHUNK, Elements, elements
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW
 from npu_probe.summary.model import SKETCH_FLOOR, Summary, has_only_statistics, sketch_distance, sketch_vector
+from npu_probe.summary.rows import FIELDS, NANS, NORM, SUMS
 
 _SURELY_A_MASK = -1e8
 _SUMMING_ERROR = 1e-5  # of a float32 norm over 2**16 elements
@@ -106,7 +111,9 @@ def is_reshaped(a: Content, b: Content) -> bool:
 class Distances:
     """Measures each pair of values once. Two shapes with as many elements are compared in row-major order."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int = 0) -> None:
+        """`tokens` is their number, if the runs were aligned by them."""
+        self._tokens = tokens
         self.problems: dict[str, None] = {}  # why some values could not be read, or not be trusted
         self.loss_scales: dict[Content, float] = {}  # the gradients that may carry a loss scale, with its size
         self._known: dict[tuple[Content, Content], Distance | None] = {}
@@ -115,7 +122,8 @@ class Distances:
         """None where the dumps cannot tell."""
         key = target, reference
         if key not in self._known:
-            self._known[key] = self._measure(target, reference)
+            is_by_token = self._tokens and target.line.shape[:2] == (1, self._tokens) == reference.line.shape[:2]
+            self._known[key] = (self._by_token if is_by_token else self._measure)(target, reference)
         return self._known[key]
 
     def divide_out(self, loss_scales: dict[Content, float]) -> None:
@@ -131,8 +139,16 @@ class Distances:
         return 1 / mine, 1 / theirs
 
     def of_rows(self, target: Content, reference: Content, rows: NDArray[np.bool_]) -> Distance | None:
-        """Over the chosen rows alone, which make up the leading dimensions. None unless both tensors were saved."""
-        return self._from_tensors(target, reference, self.factors(target, reference), rows)
+        """Over the chosen rows alone, which make up the leading dimensions. None without tensors or row sketches."""
+        factors = self.factors(target, reference)
+        if (target.saved and reference.saved) or not all(each.saved or each.rows for each in (target, reference)):
+            return self._from_tensors(target, reference, factors, rows)
+        a, b = (sketches_of(each).reshape(rows.size, -1, FIELDS)[rows.reshape(-1)] for each in (target, reference))
+        if (a != b)[..., NANS:].any():
+            return _SPECIAL[Special.NONFINITE]
+        a, b = a.astype(np.float64) * factors[0], b.astype(np.float64) * factors[1]
+        absolute, mine, theirs = (float(np.linalg.norm(x)) for x in ((a - b)[..., :SUMS], a[..., NORM], b[..., NORM]))
+        return Distance(absolute, mine, theirs)
 
     def of_updates(self, before: tuple[Content, Content], after: tuple[Content, Content]) -> Distance | None:
         """Between the two runs' `after - before`. Sketches are linear, so theirs give that too."""
@@ -153,6 +169,35 @@ class Distances:
             squares += _squares(sketches[1] - sketches[0], sketches[3] - sketches[2], False, 1.0)
         absolute, target_norm, reference_norm = map(math.sqrt, squares)
         return Distance(absolute, target_norm, reference_norm, exact=tensors is not None)
+
+    def _by_token(self, target: Content, reference: Content) -> Distance | None:
+        """Over the tokens that both have. It is no less than a share of the worst token's error."""
+        if (both := on_shared_tokens(target, reference)) is None:
+            return None
+        try:
+            with contextlib.ExitStack() as reading:
+                for each in both:
+                    reading.enter_context(each.kept() if isinstance(each, TokenRows) else contextlib.nullcontext())
+                found = self._measure(*both)
+                is_real = found and found.absolute and not (found.special or is_discrete(target.line.dtype))
+                errors = (
+                    token_errors(*both)
+                    if is_real and target not in self.loss_scales and reference not in self.loss_scales
+                    else None
+                )
+        except DumpError as error:
+            self.problems[str(error)] = None
+            return None
+        if found is None or errors is None:
+            return found
+        worst = (
+            float(errors.relative.max())
+            * min(found.target_norm, found.reference_norm)
+            / (TOKEN_SPREAD + math.log10(max(self._tokens, 30)))
+        )
+        return found._replace(
+            absolute=max(found.absolute if found.exact else float(np.linalg.norm(errors.absolute)), worst)
+        )
 
     def _measure(self, target: Content, reference: Content) -> Distance | None:
         mine, theirs = target.line, reference.line

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from npu_probe.analysis.align.names import MapSource, ModuleMap
 from npu_probe.analysis.align.ranks import merged_views
+from npu_probe.analysis.align.steps import with_joined_steps
 from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.choice import Choice, Wanted, some
 from npu_probe.analysis.judge.drift import Drift
@@ -46,7 +47,8 @@ class Plan:
 
     @property
     def suits_workers(self) -> bool:
-        return not (self.noise or self.map or any(self.tolerance) or self.choice.renumbers_steps)
+        is_read_as_written = all(run.is_as_written for run in (self.target, self.reference))
+        return is_read_as_written and not (self.noise or self.map or any(self.tolerance) or self.choice.renumbers_steps)
 
     def views(self, rank: int, step: int, their_step: int) -> tuple[View, View]:
         """A step of one of the target's ranks and its partner, or of both whole jobs if their ranks are merged."""
@@ -85,6 +87,8 @@ def make_plan(
         raise DumpError("The dumps define their summaries differently. Record them with one release of npu_probe.")
     if len({is_monitored(run) for run in (mine, theirs, healthy or mine)}) > 1:
         raise DumpError("A monitored run and a capture hold different things. Record all of the runs in one way.")
+    if steps is None and reference_steps is None and healthy is None:
+        mine, theirs = with_joined_steps(mine, theirs)
     choice = Choice(mine, theirs, steps, ranks, reference_steps, reference_ranks)
     if healthy is not None:
         _check_noise(healthy, mine, choice)

@@ -26,6 +26,8 @@ class Culprit:
     detail: str
     code: str = ""  # the text of the source line
     parameter: str | None = None  # the one whose value, gradient or update is wrong
+    sequence: int | None = None  # of the first wrong token, as the target has its sequences in order
+    position: int | None = None  # of that token in its sequence, without padding
 
 
 def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:
@@ -51,6 +53,31 @@ class Ranked:
     phase: str
     error: float
     sqnr: float  # the same as a signal-to-noise ratio, in dB
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """The log-probability that each run gives to a token, from the tokens before it."""
+
+    step: int
+    sequence: int
+    position: int
+    token: int
+    target: float
+    reference: float
+
+    @property
+    def difference(self) -> float:
+        return 0.0 if self.target == self.reference else self.target - self.reference
+
+
+@dataclass(frozen=True)
+class LogProbabilities:
+    """How far the runs are apart in them. `mean` and `max` are of the absolute differences."""
+
+    mean: float
+    max: float
+    tokens: list[TokenScore] = field(repr=False)
 
 
 @dataclass
@@ -130,6 +157,7 @@ class Comparison(Result):
     coverage: Coverage = field(default_factory=Coverage)
     resolution: Resolution = field(default_factory=Resolution)
     ranking: list[Ranked] = field(default_factory=list, repr=False)  # the largest error first
+    logprobs: LogProbabilities | None = None  # where tokens were matched, and both runs have logits
     followed: bool = False  # one run took over the other's values at the edges of modules
     # The modules that were paired though they have other names, as `map` takes them.
     map: dict[str, str | list[str]] = field(default_factory=dict, repr=False)

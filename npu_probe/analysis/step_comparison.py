@@ -17,6 +17,7 @@ from npu_probe.analysis.explain.coverage import count_coverage
 from npu_probe.analysis.explain.culprits import Explainer
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
+from npu_probe.analysis.explain.positions import with_position
 from npu_probe.analysis.explain.ranks import on_ranks
 from npu_probe.analysis.explain.tokens import describe_followed
 from npu_probe.analysis.judge import rounding
@@ -25,7 +26,7 @@ from npu_probe.analysis.judge.outcomes import DRAWN, Finding, Judgement, Kind
 from npu_probe.analysis.judge.sides import judge
 from npu_probe.analysis.judge.stray_writes import stray_writes
 from npu_probe.analysis.measure.measured import Measured, measure, measure_noise
-from npu_probe.analysis.result import Coverage, Culprit
+from npu_probe.analysis.result import Coverage, Culprit, TokenScore
 from npu_probe.storage.format import FORMAT_NAME
 
 _DRAWN_NOTE = "What the runs computed outside the model from random numbers differs, and was not judged."
@@ -65,6 +66,7 @@ class StepResult:
     follower: str = ""  # "target" or "reference", if one run followed the other
     choices: list[str] = field(default_factory=list)  # that the follower would have made otherwise
     map: dict[str, str | list[str]] = field(default_factory=dict)  # the pairs of modules that have other names
+    scores: list[TokenScore] = field(default_factory=list)
 
 
 class ComparedStep(NamedTuple):
@@ -100,7 +102,7 @@ def compare_step(
     explainer = Explainer(facts)
     accepted = _accept(judgement, explainer, tolerance.accept)
     findings, doubts = origins(judgement, measured.following is not None)
-    culprits = _one_random({finding: explainer.explain(finding) for finding in findings})
+    culprits = _one_random({finding: with_position(facts, finding, explainer.explain(finding)) for finding in findings})
     is_merged = any(view.assemblies for view in measured.views)
     culprits = on_ranks(facts, culprits) if is_merged else culprits
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
@@ -158,6 +160,9 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     for (module, _, phase), size in resolutions.items():
         if phase not in result.weakest or size > result.weakest[phase][0]:
             result.weakest[phase] = size, module
+    tokens = None if measured.following else measured.target.tokens  # a follower's logits are the leader's
+    if tokens and (tokens.is_aligned or any(v.header.config["task"] == "tokens" for v in views)):
+        result.scores = tokens.scores()
     if (scale := measured.loss_scale) is not None:
         result.loss_scale = scale.sentence, scale.confirmed
     return result

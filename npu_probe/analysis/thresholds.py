@@ -48,6 +48,12 @@ VECTOR_GAIN = 4.0  # CPU kernels sum a norm's gradient in the tensor's own dtype
 SUMMED_ROWS = 64  # such a sum over more rows is off by the root of as many more; healthy: 46 units for 512 rows
 CREST = 4.0  # largest element over rms; an input with outliers beyond this weighs more in a vector's gradient
 
+# Single tokens, where runs were aligned by them.
+# The worst token counts as if the whole value were off by its error over this, plus the digits of the tokens' number.
+TOKEN_SPREAD = 1.5  # healthy: the worst of 410 tokens has 4.8 times the error of all, in SmolLM2's logits
+WRONG_TOKEN = 0.5  # in a value that is blamed: a token is wrong from this share of the allowed error on,
+LEAST_OF_WORST = 0.05  # and of the worst token's
+
 # Choices: tokens, experts, indices.
 FLIPS_PER_ERROR = 4.0  # the share of top-1 choices that may flip, over the scores' relative error
 WIDEST_CHOICE = 8  # the j-th of the top k flips j times as often as the first, up to this

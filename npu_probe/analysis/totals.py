@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from npu_probe.analysis.plan import Plan
-from npu_probe.analysis.result import Comparison, Culprit, Ranked, Resolution
+from npu_probe.analysis.result import Comparison, Culprit, LogProbabilities, Ranked, Resolution, TokenScore
 from npu_probe.analysis.step_comparison import StepResult, rounded_up
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.format import FORMAT_NAME
@@ -29,6 +29,7 @@ class Totals:
         self._unchecked = self._follower = ""
         self._loss_scale: tuple[str, bool] | None = None
         self._unit = 0.0
+        self._scores: list[TokenScore] = []
 
     def add(self, result: Comparison, step: StepResult) -> None:
         result.coverage.add(step.coverage)
@@ -44,6 +45,7 @@ class Totals:
             self._added[key] = max(error, self._added.get(key, 0.0))
         for culprit in step.accepted:
             self._accepted.setdefault(culprit.module, culprit)
+        self._scores += step.scores
         self._resolutions.update(step.resolutions)
         self._choices += len(step.choices)
         self._first_choice = self._first_choice or next(iter(step.choices), "")
@@ -59,6 +61,8 @@ class Totals:
             phase = max(by_phase, key=by_phase.__getitem__)
             where = f"{self._weakest[phase][1] or 'the top level'} ({phase})"
             result.resolution = Resolution(typical, by_phase[phase], where, by_phase)
+        if differences := [abs(each.difference) for each in self._scores]:
+            result.logprobs = LogProbabilities(sum(differences) / len(differences), max(differences), self._scores)
         ranked = sorted(self._added.items(), key=lambda each: -each[1])
         result.ranking = [Ranked(*key, error, -20 * math.log10(error)) for key, error in ranked if error]
         if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):

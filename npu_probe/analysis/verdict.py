@@ -34,6 +34,9 @@ def format_result(result: Comparison) -> str:
         lines.append(f"  also      {rest} more; --json lists them all")
     if result.coverage.total:
         lines.append(f"  paired    {coverage_text(result.coverage)}")
+    if (scores := result.logprobs) is not None:
+        sizes = f"{format_error(scores.mean)} on average and {format_error(scores.max)} at most"
+        lines.append(f"  logprobs  differ by {sizes}, over {len(scores.tokens):,} tokens")
     if not result.culprits and (resolved := resolution_text(result.resolution)):
         lines.append(f"  may miss  {resolved}")
     lines += [f"  gap       {gap}" for gap in result.gaps]
@@ -117,5 +120,9 @@ def _describe(culprit: Culprit) -> list[str]:
     lines = [f"  operator  {culprit.op}", f"  source    {culprit.source or 'unknown'}"]
     if culprit.code:
         lines.append(f"              {culprit.code}")
+    if culprit.position is not None:
+        lines.append(
+            f"  token     position {culprit.position} of sequence {culprit.sequence} is the first that is wrong"
+        )
     lines.append(f"  error     {format_error(culprit.input_error)} in, {format_error(culprit.error)} out (relative L2)")
     return [*lines, f"  cause     {culprit.detail}"]

@@ -22,7 +22,7 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 _HELP = {
     "dump_path": "Folder to write to.",
     "level": "mix, L0 (modules), L1 (operators), L2 (Ascend kernels) or debug.",
-    "task": "statistics, tensor, structure or check.",
+    "task": "statistics, tokens, tensor, structure or check.",
     "steps": "Steps to record, such as 0,4-6 or 0-9000:100.",
     "ranks": "Ranks to record, such as 0,4-6.",
     "include": "Glob on modules and operators to record.",

@@ -127,7 +127,7 @@ class Config:
 
     dump_path: Path = _option(parse.folder)
     level: str = _option(parse.choice("mix", "L0", "L1", "L2", "debug"), "mix")
-    task: str = _option(parse.choice("statistics", "tensor", "structure", "check"), "statistics")
+    task: str = _option(parse.choice("statistics", "tokens", "tensor", "structure", "check"), "statistics")
     steps: Numbers = _option(parse.numbers, Numbers())
     ranks: Numbers = _option(parse.numbers, Numbers())
     include: tuple[str, ...] = _option(parse.globs, ())
@@ -150,6 +150,10 @@ class Config:
     def __post_init__(self) -> None:
         if self.task == "check" and self.level not in ("mix", "L1"):
             raise ConfigError(f"task 'check' judges operators, so it needs level 'mix' or 'L1', not {self.level!r}.")
+        if self.task == "tokens" and self.level not in ("mix", "L0"):
+            raise ConfigError(
+                f"task 'tokens' works at the edges of modules. Give level 'mix' or 'L0', not {self.level!r}."
+            )
         if self.task == "structure" and (self.tensors or self.on_nonfinite != "record"):
             raise ConfigError(
                 "task 'structure' reads no data, so `tensors` and `on_nonfinite` cannot work. Use task 'statistics'."

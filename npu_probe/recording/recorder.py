@@ -194,6 +194,7 @@ class Recorder:
 
     def _start_afresh(self) -> None:
         self.values.forget()
+        self.values.meter.sketched.clear()
         self.thread().skip_new_nodes()
 
     def sync_mode(self) -> None:

@@ -121,6 +121,8 @@ class ValueLine(Line, tag="value"):
     reason: str | None = None
     carried: bool = False  # written by the run in an earlier step
     shard: Shard | None = None
+    rows_of: int | None = None  # no call has it: it holds the sketches of that value's rows
+    logits_of: int | None = None  # likewise, the best of that value's logits
 
 
 V = TypeVar("V")

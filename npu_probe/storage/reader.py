@@ -19,8 +19,12 @@ class Process(Protocol):
     """What one process has left, in any format. Reading a step may add warnings, and find it incomplete."""
 
     header: Header
-    complete: bool
-    warnings: list[str]
+
+    @property
+    def complete(self) -> bool: ...
+
+    @property
+    def warnings(self) -> list[str]: ...
 
     @property
     def starts(self) -> Collection[int]:
@@ -36,6 +40,13 @@ class Run:
         self.path = path
         self._processes = processes
         self._absent_ranks = absent_ranks
+        self.is_as_written = True  # so loading its path gives the same
+
+    def with_processes(self, processes: Mapping[int, Process]) -> "Run":
+        """The same run, seen through other processes than those that wrote it."""
+        run = Run(self.path, processes, self._absent_ranks)
+        run.is_as_written = False
+        return run
 
     @property
     def ranks(self) -> list[int]:

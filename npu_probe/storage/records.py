@@ -22,7 +22,9 @@ _NOT_MEASURED = Summary()
 class Content:
     """A tensor's content at one moment. Every call that saw it shares this object."""
 
-    __slots__ = ("_producer", "base", "borrowed", "line", "producer_name", "replaces", "store", "summary")
+    __slots__ = (
+        "_producer", "base", "borrowed", "line", "logits", "producer_name", "replaces", "rows", "store", "summary",
+    )  # fmt: skip
 
     def __init__(self, line: ValueLine, store: TensorSource) -> None:
         self.line = line
@@ -33,6 +35,8 @@ class Content:
         self.producer_name: str | None = None
         self._producer: weakref.ref[Record] | None = None
         self.replaces: Content | None = None  # what the memory held before an unseen write
+        self.rows: Content | None = None  # with task "tokens": the sketches of its rows
+        self.logits: Content | None = None  # and the best of its logits
 
     @property
     def producer(self) -> Record | None:

@@ -24,11 +24,14 @@ def build_records(
     records: dict[int | None, Record] = {}
     counts: dict[str, int] = {}
     early: dict[int, ValueLine] = {}  # they refer to a value of an earlier step, whose repeated line may follow
+    beside: list[ValueLine] = []
     for line in lines:
         if type(line) is ValueLine:
             if line.id in contents or line.id in early:
                 continue
-            if line.base is line.previous is None:
+            if line.rows_of is not None or line.logits_of is not None:
+                beside.append(line)
+            elif line.base is line.previous is None:
                 contents[line.id] = Content(line, store)
             elif (line.base is None or line.base in contents) and (line.previous is None or line.previous in contents):
                 contents[line.id] = _merged(Content(line, store), contents)
@@ -41,6 +44,11 @@ def build_records(
             sources[line.id] = line
     for id in sorted(early):
         contents[id] = _merged(Content(early[id], store), contents)
+    for line in beside:
+        if line.rows_of in contents:
+            contents[line.rows_of].rows = Content(line, store)
+        elif line.logits_of in contents:
+            contents[line.logits_of].logits = Content(line, store)
     for content in contents.values():
         if content.line.producer is not None:
             content.producer = records.get(content.line.producer)

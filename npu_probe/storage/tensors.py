@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
-import safetensors
 import xxhash
 
 from npu_probe.errors import DumpError
@@ -26,24 +26,49 @@ class TensorSource(Protocol):
         """The row-major bytes that a value's `tensor` points at."""
 
 
+class _Entry(msgspec.Struct, gc=False):
+    data_offsets: tuple[int, int]
+
+
+class _Header(NamedTuple):
+    path: str
+    start: int  # of the data
+    size: int  # of the file
+    entries: dict[str, _Entry]
+
+
 class TensorStore:
-    """The tensor files of one process. One file is open at a time."""
+    """The tensor files that one step points at.
+
+    It keeps only their headers. The values of one token lie in many files, and `safe_open` would either parse a header
+    for each of them or keep all files mapped.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._open: tuple[int, safetensors.safe_open] | None = None
+        self._headers: dict[int, _Header] = {}
 
     def read(self, number: int, key: str) -> Bytes:
-        path = self._folder / tensor_file_name(number)
         try:
-            if self._open is None or self._open[0] != number:
-                self._open = number, safetensors.safe_open(path, framework="np")
-            data: Bytes = self._open[1].get_tensor(key)
-        except (OSError, TypeError, safetensors.SafetensorError) as error:
+            path, start, size, entries = self._headers.get(number) or self._read_header(number)
+            first, last = entries[key].data_offsets
+            if not 0 <= first <= last <= size - start:
+                raise ValueError("it is too short")
+            data = np.fromfile(path, np.uint8, last - first, offset=start + first)
+        except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
+            path = str(self._folder / tensor_file_name(number))
             raise DumpError(f"The tensor file {path} is missing or damaged ({error}). Copy the dump again.") from None
         if xxhash.xxh3_128_hexdigest(data.data) != key:
             raise DumpError(f"The tensor file {path} is damaged: its bytes have changed. Copy the dump again.")
         return data
+
+    def _read_header(self, number: int) -> _Header:
+        path = self._folder / tensor_file_name(number)
+        size = path.stat().st_size
+        with open(path, "rb") as file:
+            length = min(int.from_bytes(file.read(8), "little"), size)
+            entries = msgspec.json.decode(file.read(length), type=dict[str, _Entry])
+        return self._headers.setdefault(number, _Header(str(path), 8 + length, size, entries))
 
 
 def rebuild_view(data: Bytes, base: ValueLine, view: ValueLine) -> Bytes:

@@ -11,7 +11,8 @@ from npu_probe.summary.definition import BLOCK, PAGE
 
 @functools.cache
 def _host_tables(pinned: bool) -> tuple[torch.Tensor, ...]:
-    tables = tuple(torch.from_numpy(table) for table in (definition.keys(), *definition.page_pattern()))
+    arrays = definition.keys(), *definition.page_pattern(), definition.column_signs()
+    tables = tuple(map(torch.from_numpy, arrays))
     return tuple(table.pin_memory() for table in tables) if pinned else tables
 
 
@@ -20,7 +21,7 @@ class Constants:
 
     def __init__(self, device: torch.device) -> None:
         tables = _host_tables(device.type != "cpu" and streams.can_pin())
-        self.keys, self.order, self.signs = (table.to(device, non_blocking=True) for table in tables)
+        self.keys, self.order, self.signs, self.column_signs = (t.to(device, non_blocking=True) for t in tables)
         self.zeros = torch.zeros(8 * PAGE, dtype=torch.uint8, device=device)
         # A device may lack an integer operator, or saturate where it should wrap. A trial shows either.
         self.trial: torch.Tensor | None

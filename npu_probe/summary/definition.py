@@ -12,6 +12,7 @@ BUCKETS = 64
 PAGE_ROWS = 1024
 PAGE = PAGE_ROWS * BUCKETS  # elements after which the sketch's row pattern repeats
 BLOCK = 4096  # bytes after which the fingerprint's keys repeat
+ROW_PERIOD = 4096  # columns after which the signs of a row's sketch repeat
 MASK_BELOW = -60000.0
 MASK_ABOVE = 2.0**100
 
@@ -27,6 +28,7 @@ class _Purpose(enum.IntEnum):
     ROW_SHUFFLE = 3
     PAGE_SIGNS = 4
     PAGE_SHUFFLE = 5
+    COLUMN_SIGNS = 6
 
 
 def _mix(z: _Words) -> _Words:
@@ -57,6 +59,11 @@ def page_pattern() -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """`order` and `signs`, such that `page[order] * signs` has each element in the column of its bucket."""
     lanes, signs = _pattern(_Purpose.ROW_SIGNS, _Purpose.ROW_SHUFFLE, 0, PAGE_ROWS)
     return (lanes + np.arange(0, PAGE, BUCKETS)[:, None]).reshape(-1), signs.reshape(-1)
+
+
+def column_signs() -> NDArray[np.float32]:
+    """What the elements of a row are multiplied by for its own sketch."""
+    return np.where(_draw(_Purpose.COLUMN_SIGNS, 0, ROW_PERIOD) & np.uint64(1), -1, 1).astype(np.float32)
 
 
 def finish_sketch(pages: NDArray[np.float64], first_page: int) -> NDArray[np.float64]:

@@ -49,3 +49,13 @@ def copy_memory(tensor: torch.Tensor) -> bytearray | None:
         return None
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
     return _kernel.copy(storage.data_ptr(), storage.nbytes(), offset, tensor.itemsize, tensor.shape, tensor.stride())
+
+
+def sketch_rows(tensor: torch.Tensor) -> bytearray | None:
+    """The sketch of each row, as float32."""
+    if not AVAILABLE or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return None
+    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+    return _kernel.rows(
+        storage.data_ptr(), storage.nbytes(), offset, KINDS[tensor.dtype], tensor.shape, tensor.stride()
+    )

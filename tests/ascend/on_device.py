@@ -122,4 +122,30 @@ def three_replays_equal_three_eager_calls(kind, folder, log=None):
             assert only(replayed, "neg", step=1).inputs[0].producer == "down:aten.addmm.default:forward"
 
 
-CHECKS = [eager_is_unchanged_and_equals_the_cpu, three_replays_equal_three_eager_calls]
+def replayed_tokens_are_compared_with_one_pass(kind, folder, log=None):
+    torch.manual_seed(0)
+    model, ids = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.Linear(32, 50)), torch.randint(50, (1, 5))
+    model[1].register_forward_hook(lambda module, given, result: result * module.factor)
+    model[1].factor = torch.ones(1)
+    with npu_probe.capture(model, folder / "whole", task="tokens"), torch.no_grad():
+        model(ids)
+    model, static = model.to(kind), ids[:, :1].to(kind)
+    for factor in (1.0, 1.01):
+        model[1].factor = torch.ones(1).to(kind)
+        with npu_probe.capture(model, folder / str(factor), task="tokens", step_on="forward"), torch.no_grad():
+            graph, _ = graph_of(kind, lambda: model(static))
+            for position in range(5):
+                static.copy_(ids[:, position : position + 1])
+                model[1].factor.fill_(factor if position == 3 else 1.0)
+                graph.replay()
+    result = npu_probe.compare(folder / "1.0", folder / "whole")
+    assert result.passed and len(result.logprobs.tokens) == 4, result
+    result = npu_probe.compare(folder / "1.01", folder / "whole")
+    assert [(each.module, each.position, each.step) for each in result.culprits] == [("1", 3, 3)], result
+
+
+CHECKS = [
+    eager_is_unchanged_and_equals_the_cpu,
+    three_replays_equal_three_eager_calls,
+    replayed_tokens_are_compared_with_one_pass,
+]

@@ -7,6 +7,7 @@ from npu_probe.analysis.align.levels import at_shared_level, with_updates
 from npu_probe.analysis.align.order import in_causal_order
 from npu_probe.analysis.align.other_tools import across_tools
 from npu_probe.analysis.align.stages import without_boundaries, without_watches
+from npu_probe.analysis.align.tokens import by_token
 from npu_probe.analysis.align.view import View
 
 Pass = Callable[[View, View], tuple[View, View]]
@@ -24,6 +25,7 @@ _PASSES: tuple[Pass, ...] = (
     at_shared_level,
     _on_each(with_updates),
     _on_each(in_causal_order),
+    by_token,
 )
 
 

@@ -11,7 +11,7 @@ from npu_probe.storage.records import Record
 
 _REMEDIES = {
     Doubt.WIDE: "Compare in a wider dtype, or give a second healthy run as --noise.",
-    Doubt.PADDING: "Record both runs with `npu-probe run --task tensor`, or pad on the right.",
+    Doubt.PADDING: "Record both runs with `npu-probe run --task tokens`, or pad on the right.",
     Doubt.REROUTED: "Compare in a wider dtype, in which the same experts are chosen.",
     Doubt.UNSEEN: "Record the next step too, which reads it.",
     Doubt.UNINITIALISED: "Allocate it with `zeros` instead of `empty`.",

@@ -15,11 +15,13 @@ class Following:
 
     follower: int  # 0 if it is the target
     marks: Marks
+    is_by_token: bool = False  # their steps need not be numbered alike
 
     def covers(self, pair: Pair) -> bool:
         """Whether the follower had the leader's record of this module call before it."""
         a, b = pair.target, pair.reference
-        if not (can_be_followed(a) and can_be_followed(b) and a.line.module == b.line.module and a.step == b.step):
+        is_same_step = a.step == b.step or self.is_by_token
+        if not (can_be_followed(a) and can_be_followed(b) and a.line.module == b.line.module and is_same_step):
             return False
         is_numbered_alike = a.line.phase == "forward" and not (a.recomputed or b.recomputed)
         return a.line.call == b.line.call if is_numbered_alike else pair.certain
@@ -42,5 +44,5 @@ class Following:
 def find_following(target: View, reference: View) -> Following | None:
     for side, (view, other) in enumerate(((target, reference), (reference, target))):
         if view.marks is not None and view.marks.leader == leader_id(other.header):
-            return Following(side, view.marks)
+            return Following(side, view.marks, bool(target.tokens and target.tokens.is_aligned))
     return None

@@ -42,7 +42,8 @@ class Measured:
 
 
 def measure(target: View, reference: View, noise: Noise, exact: bool = False, rtol: float | None = None) -> Measured:
-    distances = Distances()
+    tokens = target.tokens
+    distances = Distances(len(tokens.shared) if tokens and tokens.is_aligned and tokens.shared else 0)
     pairing = pair_records(target.records, reference.records, distances)
     loss_scale = None if exact else find_loss_scale(target.records, reference.records, pairing)
     if loss_scale is not None:

@@ -27,9 +27,9 @@ class Padding:
         return root in self._without_keys
 
     def real_rows(self, root: int | None, value: Content, other: Content) -> Distance | None:
-        """The distance without the padded rows. None unless both were saved, and have a row for each token."""
+        """The distance without the padded rows. None unless both have a row for each token, saved or sketched."""
         shape = value.line.shape
-        for mask in self._masks.get(root, []) if value.saved and shape == other.line.shape else ():
+        for mask in self._masks.get(root, []) if (value.saved or value.rows) and shape == other.line.shape else ():
             batch, length = mask.line.shape
             if (kept := known_elements(mask)) is None:
                 continue

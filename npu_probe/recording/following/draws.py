@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from npu_probe.numerics.operators import base_name
@@ -21,17 +22,19 @@ _MOST_APART = 0.05  # of the probabilities that two draws are given
 
 def generator_state() -> int:
     """Changes whenever a default generator draws."""
-    with internals.unobserved():
+    with internals.no_torch_function(), internals.no_dispatch():
         states = [torch.get_rng_state()]
         for backend in (torch.cuda, getattr(torch, "npu", None)):
             if backend is not None and backend.is_initialized():
                 states.append(backend.get_rng_state())
-        return hash(b"".join(state.numpy().tobytes() for state in states))
+        return sum(xxhash.xxh3_64_intdigest(state.numpy().data) for state in states)
 
 
 def draws_to_follow(module: nn.Module, call: Record, operators: list[Record]) -> list[Record]:
     """The leader's records that show what a call drew. A dropout module's own shows its mask, at every level."""
-    return [call] if isinstance(module, _DROPOUTS) and module.training and module.p > 0 else operators
+    if isinstance(module, _DROPOUTS) and module.training and module.p > 0:
+        return [call]
+    return [] if all("attention" in each.op for each in operators) else operators  # its masks cannot be replaced
 
 
 class FollowedDraws(internals.TorchDispatchMode):

@@ -89,11 +89,12 @@ class FollowedCall:
     def _take(self, value: Value | None, own: torch.Tensor, is_users: bool) -> torch.Tensor:
         if not swaps.is_plain(own):
             return own
+        value = swaps.fitted(value, own)
         if value is not None and value.shape != own.shape:
             shapes = f"{list(own.shape)}, and {list(value.shape)} in the followed dump"
             where = f"`{value.path}` of {self._theirs.module or 'the model'}"
             self._follower.say("shape", f"{where} has the shape {shapes}. Values of other shapes are not followed.")
-        storage, version, taken = own.untyped_storage(), internals.version(own), swaps.load_like(value, own)
+        storage, version, taken = own.untyped_storage(), internals.version(own), self._follower.load(value, own)
         crossed = self._crossed.get(storage)
         if crossed != _CONSTANT:
             self._crossed[storage] = version

@@ -5,15 +5,22 @@ from typing import Any
 
 import torch
 
+from npu_probe.collector import collector_paused
 from npu_probe.errors import DumpError, warn
+from npu_probe.layouts.tokens.steps import stretches
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep
+from npu_probe.recording.following.swaps import load_like
+from npu_probe.recording.following.tokens import TokenLeader, batch_given, differs_in_layout
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
+from npu_probe.recording.values.arguments import Tensors
+from npu_probe.recording.values.memory import geometry_of
+from npu_probe.recording.values.readable import is_ordinary
 from npu_probe.storage import format as fmt
 from npu_probe.storage.following import leader_id
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Value
+from npu_probe.storage.records import Content, Value
 
 _LEAST_LOSS_SCALE = 100.0  # a smaller factor between two runs' first gradients is more likely a fault
 
@@ -33,6 +40,10 @@ class Follower:
     def __init__(self, recorder: Recorder, run: Run, rank: int) -> None:
         self._recorder, self._run, self._rank = recorder, run, rank
         self._step: LeaderStep | None = None
+        self._taken: dict[tuple[Content, torch.dtype], str] = {}  # the fingerprint of each value as it was taken
+        self._is_new = True  # no model has been called yet
+        self._by_token: TokenLeader | None = None  # in the place of the step, if the leader has another layout
+        self._stretches = (records for _, records in stretches(run, rank))
         self._followed: set[int] = set()
         self._said: set[str] = set()
         self._factor: float | None = None
@@ -42,10 +53,11 @@ class Follower:
         """The leader's records of the current step."""
         if self._step is None:
             step = self._recorder.step
-            self._step = LeaderStep(self._run.records(step, self._rank))
+            with collector_paused():
+                self._step = self._by_token or LeaderStep(self._run.records(step, self._rank))
             self._followed.add(step)
             self.mark(fmt.FOLLOWS, None, leader=leader_id(self._run.header(self._rank)))
-            if step not in self._run.steps_of(self._rank):
+            if self._by_token is None and step not in self._run.steps_of(self._rank):
                 self.say("step", f"{self._run.path} has no step {step}, so the run goes on by itself.")
         return self._step
 
@@ -63,8 +75,30 @@ class Follower:
             self._recorder.note(message)
             warn(message)
 
-    def new_pass(self) -> None:
-        self._factor = None
+    def new_pass(self, given: Tensors) -> None:
+        """Before a call of a model with these arguments. The very first settles whether it is followed by token."""
+        self._factor, leader, is_first, self._is_new = None, self.leader(), self._is_new, False
+        if not (is_first or self._by_token) or (batch := batch_given(given)) is None:
+            return
+        if is_first and not differs_in_layout(leader.records, batch):
+            return
+        if self._by_token is None or (self._by_token.has_updates and not self._by_token.updates):
+            self._step = self._by_token = TokenLeader(next(self._stretches, []))
+        if lacking := self._by_token.begin(batch, self._recorder.root, self._recorder.call_counts):
+            self.say("tokens", f"{self._run.path} lacks {lacking:,} of the tokens of a call, which are not followed.")
+
+    def load(self, value: Value | None, own: torch.Tensor) -> torch.Tensor | None:
+        """`load_like`. Most values cross several edges, and are read from the dump only at the first."""
+        if value is None or not (own.is_cpu and is_ordinary(own)):
+            return load_like(value, own)
+        key, meter = (value.content, own.dtype), self._recorder.values.meter
+        if key in self._taken and self._taken[key] == meter.fingerprint(own, geometry_of(own)):
+            return None
+        taken = load_like(value, own)
+        held = own if taken is None else taken
+        if type(value.content) is Content and (fingerprint := meter.fingerprint(held, geometry_of(held))):
+            self._taken[key] = fingerprint
+        return taken
 
     def gradient_factor(self, theirs: Value, own: torch.Tensor) -> float:
         """The follower's loss scale over the leader's, as the first gradient after a forward pass shows it."""
@@ -76,12 +110,12 @@ class Follower:
         return self._factor
 
     def _end_step(self) -> None:
-        step, self._step = self._step, None
+        step, self._step, self._taken = self._step, None, {}
         if step is not None and step.unvisited:
             calls = f"{len(step.unvisited)} more of the model's calls in step {self._recorder.step}"
             self.say("calls", f"{self._run.path} has {calls} than this run has made.")
 
     def close(self) -> None:
-        steps = self._run.steps_of(self._rank)
+        steps = [] if self._by_token else self._run.steps_of(self._rank)
         if left := [step for step in steps if step not in self._followed and step in self._recorder.config.steps]:
             self.say("end", f"The run has ended without following step {left[0]} of {self._run.path}.")

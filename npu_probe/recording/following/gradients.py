@@ -99,7 +99,8 @@ class FollowedGradients(Gradients):
         """Of the parts of an input's gradient, the first to come becomes the leader's sum, and the others zeros."""
         changed = list(grads)
         for index, path in feeds:
-            grad, value = grads[index], _at(record.outputs, path)
+            grad = grads[index]
+            value = None if grad is None else swaps.fitted(_at(record.outputs, path), grad)
             if grad is not None and path not in call.parameter_paths and value is not None and swaps.fits(value, grad):
                 with internals.unobserved():
                     taken = torch.zeros_like(grad) if path in passes.returned else self._load(value, grad)
@@ -108,7 +109,7 @@ class FollowedGradients(Gradients):
         return tuple(changed)
 
     def _load(self, value: Value, own: torch.Tensor) -> torch.Tensor | None:
-        return swaps.load_like(value, own, self._follower.gradient_factor(value, own))
+        return swaps.load_like(swaps.fitted(value, own), own, self._follower.gradient_factor(value, own))
 
 
 def _at(values: list[Value], path: str) -> Value | None:

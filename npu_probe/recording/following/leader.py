@@ -14,14 +14,14 @@ class LeaderStep:
     """The leader's records of one step and rank."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._records = list(records)
+        self.records = list(records)
         self._calls: dict[tuple[str, int | None], Record] = {}  # by path and number
         self._in_root: dict[tuple[int | None, str], list[Record]] = defaultdict(list)
         self._draws: dict[Record | None, list[Record]] = defaultdict(list)
         self._backward: dict[Record | None, list[Record]] = defaultdict(list)
         self.weights: dict[str, Value] = {}  # each parameter as the step first read it
         self.updates: deque[Record] = deque()
-        for record in self._records:
+        for record in self.records:
             if record.kind == "op" and "random" in record.flags and not record.recomputed:
                 self._draws[record.parent].append(record)
             if not can_be_followed(record):

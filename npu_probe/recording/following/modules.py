@@ -18,7 +18,7 @@ from npu_probe.recording.following.weights import FollowedWeights
 from npu_probe.recording.naming import Named, innermost, positional_names
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
-from npu_probe.recording.values.arguments import Tensors
+from npu_probe.recording.values.arguments import Tensors, split_arguments
 from npu_probe.storage import format as fmt
 from npu_probe.storage.following import is_stage_result
 from npu_probe.storage.records import Record
@@ -43,7 +43,7 @@ class FollowedModules:
         recorder, theirs = self._recorder, None
         if recorder.live and recorder.tape is None and not internals.transforms_active():
             with recorder.guarded(f"following module {named.path!r}"):
-                theirs = self._find(module, named, args)
+                theirs = self._find(module, named, args, kwargs)
         call = None if theirs is None else FollowedCall(recorder, self._follower, self._crossed, theirs)
         backward = [] if theirs is None else self._follower.leader().backward_of(theirs)
 
@@ -74,7 +74,7 @@ class FollowedModules:
         for path, own in results:
             swaps.overwrite(self._recorder, own, swaps.load_like(values.get(path), own))
 
-    def _find(self, module: nn.Module, named: Named, args: tuple[Any, ...]) -> Record | None:
+    def _find(self, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: Any) -> Record | None:
         """The leader's record of the call that is about to be made."""
         recorder, leader, thread = self._recorder, self._follower.leader(), self._recorder.thread()
         if (node := internals.current_node()) is not None:
@@ -84,10 +84,10 @@ class FollowedModules:
         self._note_draws()
         number = recorder.call_counts[named.path, False]
         if thread.frame is None:
-            self._follower.new_pass()
+            self._follower.new_pass(split_arguments(positional_names(module.forward), args, kwargs, {}))
             if number == 0:
                 self._weights.take(module)
-        theirs = leader.call(named.path, number)
+        theirs = self._follower.leader().call(named.path, number)
         if theirs is None and recorder.selection.choose(named.path, named.op).record:
             what = f"call {number} of {named.path or 'the model'} in step {recorder.step}"
             self._follower.say("call", f"The followed dump has no {what}. Calls that it lacks are not followed.")

@@ -13,11 +13,27 @@ from npu_probe.numerics.dtypes import UNITS
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import DEEPEST
+from npu_probe.recording.values.readable import is_ordinary
 from npu_probe.storage.following import is_followed
 from npu_probe.storage.records import Value
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]  # of a tensor, by its path
+_NOTHING = contextlib.nullcontext()
+_HOLD_NO_TENSORS = (type(None), bool, int, float, str)
 Undos = list[Callable[[], None]]
+
+
+class OtherLayout(Value):
+    """A value of the leader that must be laid out as the follower's before it can be taken."""
+
+    __slots__ = ()
+
+    def fitted(self, own: torch.Tensor) -> Value | None:
+        raise NotImplementedError
+
+
+def fitted(value: Value | None, own: torch.Tensor) -> Value | None:
+    return value.fitted(own) if isinstance(value, OtherLayout) and is_plain(own) else value
 
 
 class _Swap(torch.autograd.Function):
@@ -49,10 +65,15 @@ def overwrite(recorder: Recorder, own: torch.Tensor, taken: torch.Tensor | None)
     """Changes it where it lies, unless it is expanded. Its version stays, since autograd may have saved it."""
     if taken is None or not all(stride or size < 2 for size, stride in zip(own.shape, own.stride(), strict=True)):
         return False
-    with internals.unobserved(), torch.inference_mode(own.is_inference()):
+    with _unobserved(own), torch.inference_mode() if own.is_inference() else _NOTHING:
         own.data.copy_(taken)
     recorder.values.write_unrecorded(own, whole=True)  # or the recorder would take it for a stray write
     return True
+
+
+def _unobserved(own: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    """Copies and comparisons of ordinary tensors need to hide only from dispatch modes, which is far cheaper."""
+    return internals.no_dispatch() if is_ordinary(own) and own.is_cpu else internals.unobserved()
 
 
 def is_rounded(taken: torch.Tensor, own: torch.Tensor, dtype: str) -> bool:
@@ -65,7 +86,7 @@ def is_rounded(taken: torch.Tensor, own: torch.Tensor, dtype: str) -> bool:
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return str(tensor.dtype)[len("torch.") :]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -81,19 +102,20 @@ def load_like(value: Value | None, own: torch.Tensor, factor: float = 1.0) -> to
     """The leader's value with the follower's dtype, device and layout. None if it does not fit, or is no different."""
     if value is None or not fits(value, own):
         return None
-    with internals.unobserved():
+    with _unobserved(own):
         saved = value.tensor()
         assert saved is not None
         if factor != 1:
             saved = saved.double() * factor
-        if saved.is_floating_point() and own.is_floating_point() and _range(saved) > _range(own):
-            saved = torch.where(saved.isinf(), saved, saved.clamp(-_range(own), _range(own)))  # a mask stays finite
+        if saved.is_floating_point() and own.is_floating_point() and _range(saved.dtype) > (most := _range(own.dtype)):
+            saved = torch.where(saved.isinf(), saved, saved.clamp(-most, most))  # a mask stays finite
         taken = torch.empty_like(own, requires_grad=False).copy_(saved)
         return None if own.dtype.itemsize > 1 and torch.equal(taken, own) else taken
 
 
-def _range(tensor: torch.Tensor) -> float:
-    return torch.finfo(tensor.dtype).max
+@functools.cache
+def _range(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max
 
 
 def changed(item: Any, path: str, change: Change, undos: Undos | None = None, depth: int = 0) -> Any:
@@ -103,7 +125,7 @@ def changed(item: Any, path: str, change: Change, undos: Undos | None = None, de
     """
     if isinstance(item, torch.Tensor):
         return change(path, item)
-    if depth == DEEPEST or item is None:
+    if depth == DEEPEST or type(item) in _HOLD_NO_TENSORS:
         return item
     if isinstance(item, tuple):
         members = [changed(each, f"{path}.{n}", change, undos, depth + 1) for n, each in enumerate(item)]

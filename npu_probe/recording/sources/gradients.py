@@ -24,6 +24,7 @@ from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.values.arguments import Tensors
 from npu_probe.recording.values.memory import Known
 from npu_probe.recording.values.readable import is_ordinary
+from npu_probe.recording.values.rows import add_rows_of
 from npu_probe.storage.format import CallLine
 
 Grads = tuple[torch.Tensor | None, ...]
@@ -73,6 +74,7 @@ class Gradients:
         self._recorder = recorder
         self._followed: set[weakref.ref[BackwardCall]] = set()  # a WeakSet cannot be copied while other threads add
         self._open: dict[BackwardCall, BackwardPass | None] = {}
+        self._adds_rows = recorder.config.task == "tokens"
         recorder.before_step_ends(self._end_step)
 
     def install(self) -> Callable[[], None]:
@@ -200,7 +202,7 @@ class Gradients:
             with internals.unobserved():
                 grad = grad.contiguous()
                 grad = grad.as_strided(window[0], window[1], grad.storage_offset() + window[2])
-        call.received[path] = self._recorder.values.read(grad, "gradient", call.choice)
+        call.received[path] = self._read(call, path, grad, None)
 
     def _return(self, call: BackwardCall, feeds: list[tuple[int, str]], grads: Grads) -> None:
         if not self._begin(call):
@@ -209,7 +211,7 @@ class Gradients:
             grad = grads[index]
             call.waiting[path] -= 1
             if grad is not None and call.parts[path] == 1:
-                call.returned[path] = self._recorder.values.read(grad, "gradient", call.choice_for(path), call.id)
+                call.returned[path] = self._read(call, path, grad, call.id)
             elif grad is not None:
                 # A copy: a reference would stop autograd from reusing the tensor.
                 with internals.unobserved() if grad.requires_grad or not is_ordinary(grad) else internals.no_dispatch():
@@ -217,13 +219,20 @@ class Gradients:
         if call.frame.outer is not None and not any(call.waiting.values()):
             self._close(call, accumulated=False)
 
+    def _read(self, call: BackwardCall, path: str, grad: torch.Tensor, producer: int | None) -> Known:
+        values = self._recorder.values
+        known = values.read(grad, "gradient", call.choice if producer is None else call.choice_for(path), producer)
+        if self._adds_rows and (producer is None or path not in call.parameter_paths):
+            add_rows_of(values, grad, known, "gradient", call.choice)
+        return known
+
     def _close(self, call: BackwardCall, accumulated: bool, flags: tuple[str, ...] = ()) -> None:
         recorder, frame = self._recorder, call.frame
         del self._open[call]
         sums, received, returned = call.sums, call.received, call.returned
         call.sums, call.received, call.returned = {}, {}, {}
         for path, total in sums.items():
-            returned[path] = recorder.values.read(total, "gradient", call.choice_for(path), call.id)
+            returned[path] = self._read(call, path, total, call.id)
         line: Call = CallLine(call.id, "module", "backward", frame.path, call.op, call=frame.call, root=frame.root)
         line.parent, line.forward, line.thread = call.parent, frame.id, recorder.thread().number
         line.flags = flags

@@ -23,6 +23,7 @@ from npu_probe.recording.sources.gradients import GradientEdges, Gradients
 from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.values.arguments import Tensors, add_settings, split_arguments, split_result
+from npu_probe.recording.values.rows import add_logits, add_rows
 from npu_probe.storage.format import CallLine
 
 
@@ -44,6 +45,7 @@ class ModuleSource:
         self._watches = watches
         self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
         self._records_modules = recorder.config.level in ("mix", "L0")
+        self._adds_rows = recorder.config.task == "tokens"
         recorder.before_step_ends(recorder.values.arrivals.end_step)
 
     def install(self) -> Callable[[], None]:
@@ -168,6 +170,8 @@ class ModuleSource:
         call.call, call.root, call.thread = frame.call, frame.root, thread.number
         call.flags, call.keywords = flags, tuple(kwargs)
         call.inputs = recorder.values.read_all(given, "activation", choice)
+        if self._adds_rows:
+            add_rows(recorder.values, given, call.inputs, choice)
         writable = {index: tensor for index, (_, tensor) in enumerate(given)}
         parameters, buffers = internals.own_tensors(module)
         for role, tensors in (("parameter", parameters), ("buffer", buffers)):
@@ -187,6 +191,11 @@ class ModuleSource:
             self._gradients.follow(frame, named.op, opened.choice, opened.edges, outputs)
         if call is not None:
             call.outputs = recorder.values.read_all(outputs, "activation", opened.choice, call.id)
+            if self._adds_rows:
+                add_rows(recorder.values, outputs, call.outputs, opened.choice)
+                if frame.outer is None:
+                    given = [(call.inputs[index][0], tensor) for index, tensor in opened.writable.items()]
+                    add_logits(recorder.values, given, outputs, call.outputs)
             if call.inputs and call.inputs[-1][2] == "buffer":
                 _take_up_new_buffers(module, call, opened)
             if (versions := internals.versions(opened.writable.values())) != opened.versions:

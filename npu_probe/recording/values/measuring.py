@@ -40,7 +40,7 @@ class Sink(Protocol):
 
 @with_shared_slots
 class Meter:
-    __slots__ = ("_max_tensor_bytes", "_structure_only", "_writer", "next_id", "note", "saw_complex")
+    __slots__ = ("_max_tensor_bytes", "_structure_only", "_writer", "next_id", "note", "saw_complex", "sketched")
 
     def __init__(
         self, config: Config, writer: Sink, note: Callable[[str], None], next_id: Callable[[], int] | None = None
@@ -48,6 +48,7 @@ class Meter:
         self._writer = writer
         self.note = note
         self.saw_complex = False
+        self.sketched: set[int] = set()  # the ids of this step's values whose rows have sketches
         self.next_id: Callable[[], int] = next_id or itertools.count().__next__
         self._structure_only = config.task == "structure"
         self._max_tensor_bytes = config.max_tensor_bytes
@@ -95,6 +96,12 @@ class Meter:
         else:
             self._writer.put(Unfinished(line, summary, copy))
         return known
+
+    def put_beside(self, known: Known, shape: tuple[int, ...], numbers: Snapshot, is_logits: bool = False) -> None:
+        """Queue float32 numbers that describe a value's rows."""
+        line = ValueLine(self.next_id(), shape, "float32", known.line.device)
+        line.rows_of, line.logits_of = (None, known.id) if is_logits else (known.id, None)
+        self._writer.put(Unfinished(line, None, numbers))
 
     def fingerprint(self, tensor: torch.Tensor, geometry: Geometry) -> str | None:
         """Of any part of a CPU tensor's storage. None if that part is freed, or the answer would mean waiting."""

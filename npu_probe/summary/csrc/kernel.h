@@ -18,6 +18,9 @@
 #define MASK_ABOVE 0x1p100f
 #define MAX_DIMS 64
 #define MAX_LANES 8 /* of the passes that keep a set of the sketch's sums for each lane */
+#define ROW_SUMS 16 /* in the sketch of a row, which has ROW_FIELDS numbers in all */
+#define ROW_FIELDS 21
+#define ROW_PERIOD 4096 /* columns after which its signs repeat */
 #define GOLDEN 0x9E3779B97F4A7C15ull
 
 #define ALIGNED __attribute__((aligned(64)))
@@ -25,10 +28,10 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* In the order of KINDS in native.py. */
+/* In the order of KIND_NAMES in arrays.py. */
 typedef enum { F32, BF16, F16, F64, BOOL, U8, I8, U16, I16, U32, I32, U64, I64, KIND_COUNT } Kind;
 
-enum { DRAW_KEY = 1, DRAW_ROW_SIGNS, DRAW_ROW_SHUFFLE, DRAW_PAGE_SIGNS, DRAW_PAGE_SHUFFLE };
+enum { DRAW_KEY = 1, DRAW_ROW_SIGNS, DRAW_ROW_SHUFFLE, DRAW_PAGE_SIGNS, DRAW_PAGE_SHUFFLE, DRAW_COLUMN_SIGNS };
 
 INLINE uint64_t mix(uint64_t z) {
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
@@ -45,6 +48,7 @@ INLINE uint64_t pair_term(int32_t a, int32_t b) {
 typedef struct {
     uint32_t keys[BLOCK / 4] ALIGNED;
     float signs[256][8] ALIGNED; /* the bits of a byte as +1 and -1 */
+    float column_signs[ROW_PERIOD + TILE] ALIGNED;
     uint64_t row_signs[PAGE_ROWS];
     uint8_t row_shuffle[PAGE_ROWS];
     uint64_t zero_tail[BLOCK / 32 + 1]; /* what zeros add to a block from byte 32 * i on */
@@ -114,5 +118,7 @@ size_t kind_width(Kind kind);
 /* `box` is NULL for a tensor that is no shard. */
 int summarize(const Passes *passes, Layout *layout, Kind kind, const Box *box, Result *result);
 int fingerprint(const Passes *passes, Layout *layout, uint64_t *result);
+/* For F32, BF16 and F16, with a dimension and an element at least. */
+int sketch_rows(const Passes *passes, Layout *layout, Kind kind, float *out);
 
 #endif

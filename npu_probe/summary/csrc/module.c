@@ -1,4 +1,4 @@
-/* The Python face of the kernel, on the limited API. native.py is its only caller. */
+/* The Python face of the kernel, on the limited API. native.py and arrays.py are its only callers. */
 #include <Python.h>
 #include <string.h>
 #ifdef __linux__
@@ -198,6 +198,25 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
     return PyErr_NoMemory();
 }
 
+static PyObject *py_rows(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!expect(count, 6)) return NULL;
+    long kind = PyLong_AsLong(args[3]);
+    Layout layout;
+    int status = read_layout(args, kind >= F32 && kind <= F16 ? (Py_ssize_t)kind_width((Kind)kind) : 0, &layout);
+    if (status <= 0 || !layout.dims || !layout.count) return status < 0 ? NULL : none();
+    Py_ssize_t size, rows = (Py_ssize_t)layout.count / layout.shape[layout.dims - 1];
+    if (__builtin_mul_overflow(rows, ROW_FIELDS * (Py_ssize_t)sizeof(float), &size)) return PyErr_NoMemory();
+    PyObject *bytes = PyByteArray_FromStringAndSize(NULL, size);
+    if (!bytes) return NULL;
+    float *out = (float *)PyByteArray_AsString(bytes);
+    PyThreadState *thread = release(&layout);
+    status = sketch_rows(passes, &layout, (Kind)kind, out);
+    reacquire(thread);
+    if (status == 0) return bytes;
+    Py_DECREF(bytes);
+    return PyErr_NoMemory();
+}
+
 /* Takes the best instruction set that the processor has, up to the named one. */
 static const char *choose_passes(PyObject *most) {
     passes = &portable_passes;
@@ -227,6 +246,7 @@ static PyMethodDef methods[] = {
     {"summarize", (PyCFunction)(void (*)(void))py_summarize, METH_FASTCALL, NULL},
     {"fingerprint", (PyCFunction)(void (*)(void))py_fingerprint, METH_FASTCALL, NULL},
     {"copy", (PyCFunction)(void (*)(void))py_copy, METH_FASTCALL, NULL},
+    {"rows", (PyCFunction)(void (*)(void))py_rows, METH_FASTCALL, NULL},
     {"select", py_select, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

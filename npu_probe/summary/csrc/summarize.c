@@ -22,6 +22,8 @@ void fill_tables(void) {
     }
     for (int byte = 0; byte < 256; byte++)
         for (int bit = 0; bit < 8; bit++) tables.signs[byte][bit] = byte >> bit & 1 ? -1.0f : 1.0f;
+    for (uint64_t column = 0; column < ROW_PERIOD + TILE; column++)
+        tables.column_signs[column] = draw(DRAW_COLUMN_SIGNS, column % ROW_PERIOD) & 1 ? -1.0f : 1.0f;
     for (uint64_t row = 0; row < PAGE_ROWS; row++) {
         tables.row_signs[row] = draw(DRAW_ROW_SIGNS, row);
         tables.row_shuffle[row] = draw(DRAW_ROW_SHUFFLE, row) % BUCKETS;

@@ -65,6 +65,8 @@ class Replay:
             producer=self._call_ids.get(captured.producer),
             base=None if base is None else base.id,
             previous=None if previous is None else previous.id,
+            rows_of=self._id_of(captured.rows_of),
+            logits_of=self._id_of(captured.logits_of),
         )
         known = Known(line, "activation")
         known.base = base
@@ -73,6 +75,9 @@ class Replay:
         elif previous is not None and previous.line.status == fmt.UNVERIFIED and line.status == fmt.MEASURED:
             line.status = fmt.UNVERIFIED
         return known
+
+    def _id_of(self, captured_id: int | None) -> int | None:
+        return self._values[captured_id].id if captured_id in self._values else None
 
     def _link_input(self, known: Known, captured_id: int) -> None:
         """Joins what the graph found in memory to the call that has put it there since, eager or replayed."""

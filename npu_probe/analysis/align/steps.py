@@ -1,0 +1,37 @@
+"""Lets one step stand against many, where two runs spread the same tokens differently over their steps."""
+
+from npu_probe.analysis.align.tokens import Tokens, has_rows
+from npu_probe.analysis.align.view import view_of
+from npu_probe.layouts.tokens.steps import JoinedSteps, stretches
+from npu_probe.storage.reader import Run
+
+
+def with_joined_steps(target: Run, reference: Run) -> tuple[Run, Run]:
+    """Each with one step for each update of its optimizer, numbered as the target's first step of them."""
+    runs = target, reference
+    if not all(has_rows(run.header()) for run in runs) or len(target.ranks) != len(reference.ranks):
+        return runs
+    steps = [run.steps_of(run.ranks[0]) for run in runs]
+    if not all(steps) or max(map(len, steps)) == 1 or not _need_joining(runs, steps):
+        return runs
+    processes: list[dict[int, JoinedSteps]] = [{}, {}]
+    for ranks in zip(target.ranks, reference.ranks, strict=True):
+        groups = [[steps for steps, _ in stretches(run, rank)] for run, rank in zip(runs, ranks, strict=True)]
+        if len(groups[0]) != len(groups[1]):
+            return runs
+        for side, rank in enumerate(ranks):
+            numbered = {first[0]: own for first, own in zip(groups[0], groups[side], strict=True)}
+            processes[side][rank] = JoinedSteps(runs[side].process(rank), numbered)
+    return target.with_processes(processes[0]), reference.with_processes(processes[1])
+
+
+def _need_joining(runs: tuple[Run, Run], steps: list[list[int]]) -> bool:
+    """Steps that are as many need it only if the second goes on with sequences of the first."""
+
+    def tokens_of(number: int) -> Tokens:
+        return Tokens(*(view_of(run, own[number], run.ranks[0]) for run, own in zip(runs, steps, strict=True)))
+
+    if not tokens_of(0).differ_in_layout():
+        return False
+    shared = tokens_of(1).shared if len(steps[0]) == len(steps[1]) else None
+    return shared is None or any(layout.lost for layout in shared.layouts)

@@ -1,0 +1,42 @@
+"""The first token at which a finding's value is wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from npu_probe.analysis import thresholds
+from npu_probe.analysis.explain.facts import Facts
+from npu_probe.analysis.judge.outcomes import Finding
+from npu_probe.analysis.result import Culprit
+from npu_probe.analysis.token_errors import on_shared_tokens, token_errors
+from npu_probe.errors import DumpError
+
+
+def with_position(facts: Facts, finding: Finding, culprit: Culprit) -> Culprit:
+    """With the sequence and position, if the dumps hold the value token by token, and the step that has that token."""
+    tokens = facts.measured.target.tokens
+    if tokens is None or finding.value is None or finding.other is None or finding.parameter or tokens.shared is None:
+        return culprit
+    contents = [value.content for value in finding.values]
+    if not tokens.is_aligned:
+        contents = [merger.holders.get(each, each) for merger, each in zip(tokens.mergers, contents, strict=True)]
+    if any(each.line.shape[:2] != (1, len(tokens.shared)) or each.size != contents[0].size for each in contents):
+        return culprit
+    try:
+        errors = (both := on_shared_tokens(*contents)) and token_errors(*both)
+    except DumpError:  # which the comparison reports
+        return culprit
+    if not errors:
+        return culprit
+    relative = errors.relative
+    least = min(
+        relative.max(), max(finding.allowed * thresholds.WRONG_TOKEN, relative.max() * thresholds.LEAST_OF_WORST)
+    )
+    wrong = np.flatnonzero(
+        errors.has_other_gaps if errors.has_other_gaps.any() else (relative >= least) & (relative > 0)
+    )
+    if not wrong.size:
+        return culprit
+    first = int(wrong[tokens.shared.positions[wrong].argmin()])
+    sequence, position = tokens.shared.place_of(first)
+    return replace(culprit, sequence=sequence, position=position, step=tokens.step_of(first))

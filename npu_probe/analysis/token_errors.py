@@ -1,0 +1,69 @@
+"""How far each token's row is from the other run's. One wrong token among thousands hardly moves a tensor's norm."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu_probe.layouts.derived import numbers
+from npu_probe.layouts.tokens.rows import TokenRows
+from npu_probe.storage.records import Content
+from npu_probe.summary import rows as fields
+
+_CHUNK = 2**20  # elements
+
+
+class TokenErrors(NamedTuple):
+    """For each token, norms over its elements that are neither masks nor NaN or Inf."""
+
+    absolute: NDArray[np.float64]  # of the difference
+    norms: NDArray[np.float64]  # the larger of the two
+    has_other_gaps: NDArray[np.bool_]  # the runs leave out other elements
+
+    @property
+    def relative(self) -> NDArray[np.float64]:
+        """A small row holds the rounding of ordinary terms that have cancelled, so it counts as one of usual size."""
+        sizes = self.norms[self.norms > 0]
+        with np.errstate(invalid="ignore"):  # a sketch's norm can overflow
+            found = self.absolute / np.maximum(self.norms, np.median(sizes) if sizes.size else 1.0)
+        return np.nan_to_num(found, nan=1.0)
+
+
+def on_shared_tokens(target: Content, reference: Content) -> tuple[Content, Content] | None:
+    """Both without the tokens that one lacks, as a run lacks the logits of most of its prompt. None if none is left."""
+    if not (isinstance(target, TokenRows) and isinstance(reference, TokenRows)):
+        return target, reference
+    both = target.present & reference.present
+    if not both.any():
+        return None
+    a, b = (each if np.array_equal(both, each.present) else each.restricted(both) for each in (target, reference))
+    return a, b
+
+
+def token_errors(target: Content, reference: Content) -> TokenErrors | None:
+    """For two real values of the shape `[1, tokens, ...]`. None if the dumps do not tell."""
+    count = target.line.shape[1]
+    if target.saved and reference.saved:
+        a, b = (numbers(each).reshape(count, -1) for each in (target, reference))
+        chunks = np.array_split(np.arange(count), min(count, -(-a.size // _CHUNK)))
+        return TokenErrors(*map(np.concatenate, zip(*(_of_rows(a[rows], b[rows]) for rows in chunks), strict=True)))
+    if not (isinstance(target, TokenRows) and isinstance(reference, TokenRows)):
+        return None
+    a, b = target.sketches().astype(np.float64), reference.sketches().astype(np.float64)
+    if a.shape != b.shape:
+        return None
+    sums, norms, peaks = (
+        (a - b)[..., : fields.SUMS],
+        a[..., fields.NORM] - b[..., fields.NORM],
+        (a - b)[..., [fields.LEAST, fields.GREATEST]],
+    )
+    squares = np.maximum((sums**2).sum(-1), np.maximum(norms**2, (peaks**2).max(-1))).sum(-1)  # the last two are bounds
+    larger = np.maximum(*(np.linalg.norm(each[..., fields.NORM], axis=1) for each in (a, b)))
+    return TokenErrors(np.sqrt(squares), larger, (a != b)[..., fields.NANS :].any((1, 2)))
+
+
+def _of_rows(a: NDArray[np.floating], b: NDArray[np.floating]) -> TokenErrors:
+    mine, theirs = fields.covered(a), fields.covered(b)
+    x, y = (np.where(mine & theirs, each, 0).astype(np.float64) for each in (a, b))
+    norms = [np.sqrt(np.einsum("ij,ij->i", each, each)) for each in (x - y, x, y)]
+    return TokenErrors(norms[0], np.maximum(norms[1], norms[2]), (mine != theirs).any(1))

@@ -1,0 +1,1 @@
+"""Finds the same tokens in two runs that decode, pad, pack or batch them differently."""

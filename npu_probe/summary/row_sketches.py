@@ -1,0 +1,47 @@
+"""Row sketches and the best logits, by torch operators that only enqueue. `rows.py` names their fields."""
+
+import torch
+import torch.nn.functional as F
+
+from npu_probe.summary import constants, rows
+
+_CHUNK = 2**22  # elements, which bounds the scratch memory
+_MOST_RANKED_ROWS = 256  # of more, only the last of each sequence keeps its best logits
+
+
+def sketch_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """It is no matrix product, because TF32 or HF32 would round that."""
+    width = tensor.shape[-1]
+    signs = constants.constants_for(tensor.device).column_signs
+    signs = signs.repeat(-(-width // len(signs)))[:width]
+    parts = [_sketch(part.float(), signs) for part in _chunks(tensor)]
+    return torch.cat(parts).view(*tensor.shape[:-1], rows.FIELDS)
+
+
+def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    width = tensor.shape[-1]
+    return tensor.reshape(-1, width).chunk(-(-tensor.numel() // _CHUNK))
+
+
+def _sketch(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    is_covered = rows.covered(x)
+    kept = x.masked_fill(~is_covered, 0.0)
+    sums = F.pad(kept * signs, (0, -x.shape[1] % rows.SUMS)).view(len(x), -1, rows.SUMS).sum(1)
+    counts = (flags.sum(1, dtype=torch.float32) for flags in (x.isnan(), ~is_covered))
+    return torch.cat([sums, torch.stack([kept.norm(dim=1), kept.amin(1), kept.amax(1), *counts], 1)], 1)
+
+
+def best_logits(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Enough of each row to tell the log-probability of the next token, if that is among `ids` or a likely one."""
+    leading, vocabulary = logits.shape[:-1], logits.shape[-1]
+    count = min(rows.MOST_BEST, vocabulary)
+    kept = torch.full((*leading, rows.BEST + 2 * count), -1.0, dtype=torch.float32, device=logits.device)
+    kept[..., rows.TOTAL] = torch.cat([part.float().logsumexp(1) for part in _chunks(logits)]).view(leading)
+    if leading.numel() == ids.numel():
+        following = ids.reshape(-1).roll(-1).clamp(0, vocabulary - 1).long().view(*leading, 1)
+        kept[..., rows.NEXT_TOKEN] = following.squeeze(-1)
+        kept[..., rows.NEXT_LOGIT] = logits.gather(-1, following).squeeze(-1)
+    first = 0 if leading.numel() <= _MOST_RANKED_ROWS else -1
+    values, tokens = logits[..., first:, :].float().topk(count, sorted=False)
+    kept[..., first:, rows.BEST :] = torch.cat([tokens.float(), values], -1)
+    return kept
