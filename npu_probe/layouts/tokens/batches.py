@@ -35,6 +35,7 @@ class Batch:
     starts: Integers  # the places at which the call says that a sequence begins
     cached: int  # how many earlier columns its mask covers
     has_mask: bool
+    is_flat: bool  # the model was given one dimension
 
     def spans(self) -> Iterator[Span]:
         """A row is cut wherever its positions do not count on."""
@@ -49,15 +50,10 @@ class Batch:
                 position = None if positions is None else int(positions[first])
                 yield Span(row, places[first:last], self.ids[row, columns[first:last]].tolist(), position)
 
-    @property
-    def key(self) -> tuple[tuple[int, ...], bytes]:
-        """Equal for calls that have the same tokens and padding in the same places."""
-        return self.ids.shape, self.ids.tobytes() + self.is_real.tobytes()
-
 
 def read_batch(ids: Integers, arguments: Mapping[str, Integers]) -> Batch:
     """`arguments` are the call's other integers and its masks, by name."""
-    ids = np.atleast_2d(ids)
+    is_flat, ids = ids.ndim == 1, np.atleast_2d(ids)
     rows, length = ids.shape
     masks = (a for name, a in arguments.items() if "mask" in name and not _is_for_loss(name) and a.ndim == 2)
     mask = next((a for a in masks if a.shape[0] == rows and a.shape[1] >= length and a.min() >= 0), None)
@@ -70,7 +66,9 @@ def read_batch(ids: Integers, arguments: Mapping[str, Integers]) -> Batch:
     if starts.size:
         is_real.reshape(-1)[starts[-1] :] = False
     positions = None if positions is None else np.broadcast_to(positions, ids.shape)
-    return Batch(ids, is_real, positions, starts, 0 if mask is None else mask.shape[1] - length, mask is not None)
+    return Batch(
+        ids, is_real, positions, starts, 0 if mask is None else mask.shape[1] - length, mask is not None, is_flat
+    )
 
 
 def _is_for_loss(name: str) -> bool:

@@ -90,6 +90,11 @@ class SharedTokens:
 
 
 def are_twins(target: Listed[Batch], reference: Listed[Batch]) -> bool:
-    """Whether each call of the run with fewer has the same tokens as one of the other."""
+    """Whether each call of the run with fewer has the tokens of one of the other, in the same places or flattened."""
+    is_flat = target[0].is_flat != reference[0].is_flat
+
+    def key(batch: Batch) -> object:
+        return is_flat or batch.ids.shape, batch.ids.tobytes(), batch.is_real.tobytes()
+
     fewer, more = sorted((target, reference), key=len)
-    return {batch.key for batch in fewer} <= {batch.key for batch in more}
+    return set(map(key, fewer)) <= set(map(key, more))

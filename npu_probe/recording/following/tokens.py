@@ -13,7 +13,7 @@ from npu_probe.layouts.tokens.batches import Batch, Integers, may_be_tokens, rea
 from npu_probe.layouts.tokens.merging import Merger, ModelCall, Shared, model_calls
 from npu_probe.layouts.tokens.rows import TokenRows, last_tokens, plain_axes
 from npu_probe.layouts.tokens.sequences import Layout, Node, tree_of
-from npu_probe.layouts.tokens.shared import SharedTokens
+from npu_probe.layouts.tokens.shared import SharedTokens, are_twins
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.recording.following.leader import LeaderStep
 from npu_probe.recording.following.swaps import OtherLayout, is_plain
@@ -42,7 +42,7 @@ def batch_given(given: Tensors) -> Batch | None:
 def differs_in_layout(records: list[Record], own: Batch) -> bool:
     """Whether the leader's calls hold the sequences of this first call of the follower, and in another way."""
     batches = [call.batch for call in model_calls(records) if call.batch is not None]
-    if not batches or batches[0].key == own.key:
+    if not batches or are_twins(batches[:1], [own]):
         return False
     shared = SharedTokens(batches, [own])
     is_related = any(not match.has_parted for match in shared.matches)
