@@ -85,6 +85,16 @@ class Job(NamedTuple):
         return self._replace(layout="single", bug="", site="", dtype="float32", rank=None)
 
 
+def layers_of(stage, layout):
+    return torch.arange(LAYERS).tensor_split(layout.stages)[stage].tolist()
+
+
+def stage_of(path, layout):
+    layer = {"embed": 0, "head": LAYERS - 1}.get(path)
+    layer = int(path.split(".")[1]) if layer is None else layer
+    return next(stage for stage in range(layout.stages) if layer in layers_of(stage, layout))
+
+
 class Gate(nn.Module):
     def forward(self, x):
         gate, up = x.chunk(2, -1)
@@ -271,8 +281,7 @@ class Trainer:
 
     def _keep_own_stage(self):
         model, stages = self.model, self.layout.stages
-        own = torch.arange(LAYERS).tensor_split(stages)[self.stage]
-        model.blocks = nn.ModuleList(model.blocks[number] for number in own)
+        model.blocks = nn.ModuleList(model.blocks[number] for number in layers_of(self.stage, self.layout))
         model.embed = model.embed if self.stage == 0 else None
         model.head = model.head if self.stage == stages - 1 else None
 
