@@ -10,6 +10,7 @@ BACKWARD_MARGIN = 6.0  # healthy: 2.5
 OPERATOR_MARGIN = 5.0  # over what the operator's own rule expects; that of a module with a single operator
 WEIGHT_MARGIN = 2.0  # weights and data were rounded once, which is 0.4 units as a rule and 1 at most
 REPLICA_MARGIN = 2.0  # units between ranks that compute the same; healthy on CPUs: 0
+SLICE_MARGIN = 1.3  # over what a whole may hold, for one rank's slice of it, which is a smaller sample
 NOISE_MARGIN = 4.0  # over a second healthy run, which is a single sample
 CERTAIN_MARGIN = 4.0  # over an operator's limit, to be a finding that needs no edge to confirm it
 

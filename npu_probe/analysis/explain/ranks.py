@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from npu_probe.analysis import calls
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.judge.outcomes import Evidence, Finding, Kind
+from npu_probe.analysis.measure.slices import slice_distances
 from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.wholes import Whole
@@ -18,7 +17,7 @@ from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content, Record, Value
 
 _MOST_NAMED = _MOST_WITNESSES = 4
-_STANDS_OUT = 9.0  # times the mean squared error of the other ranks' elements
+_STANDS_OUT = 3.0  # times the error of another rank's slice
 
 
 def on_ranks(facts: Facts, culprits: Mapping[Finding, Culprit]) -> dict[Finding, Culprit]:
@@ -117,7 +116,7 @@ def _witnesses(facts: Facts, side: int, finding: Finding) -> Iterator[tuple[Whol
 
 def _wrong_parts(whole: Whole, other: Content) -> list[int]:
     """The ranks whose slices hold the error, if not all do. Without tensors: those that are empty, NaN or repeated."""
-    if whole.owners is None or len(whole.parts) < 2:
+    if whole.owners is None or len(whole.parts) < 2 or not other.size:
         return []
     mine, theirs = known_elements(whole.content), known_elements(other)
     if mine is None or theirs is None or mine.size != theirs.size:
@@ -128,16 +127,9 @@ def _wrong_parts(whole: Whole, other: Content) -> list[int]:
             if content.summary.nan_count or not content.summary.norm or firsts[content.summary.fingerprint] != rank
         ]
     else:
-        owners = whole.owners().reshape(-1)
-        with np.errstate(invalid="ignore", over="ignore"):
-            squares = np.where(mine == theirs, 0.0, np.nan_to_num((mine - theirs) ** 2, nan=1e200, posinf=1e200))
-        errors = np.bincount(owners, squares) / np.maximum(np.bincount(owners), 1)
-        least = min(errors[rank] for rank in np.unique(owners))
-        odd = [
-            rank
-            for rank in np.argsort(-errors).tolist()
-            if errors[rank] > max(_STANDS_OUT * least, errors.max() / _STANDS_OUT)
-        ]
+        errors = {rank: each.absolute for rank, each in slice_distances(whole, mine, theirs).items()}
+        least = max(_STANDS_OUT * min(errors.values()), max(errors.values()) / _STANDS_OUT)
+        odd = sorted((rank for rank in errors if errors[rank] > least), key=lambda rank: -errors[rank])
     return odd if len(odd) < len(whole.parts) else []
 
 

@@ -58,6 +58,7 @@ class Evidence(enum.Enum):
     WINDOW = enum.auto()  # a last view of other elements
     ABSENT = enum.auto()  # only one run has the value
     REPLICAS = enum.auto()  # ranks that should hold the same do not
+    SLICE = enum.auto()  # the part of one rank is too far off, though the whole is not
     NORM = enum.auto()  # of shards that have no sketch together
 
 

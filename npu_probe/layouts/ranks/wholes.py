@@ -88,8 +88,8 @@ def added(wholes: Sequence[Whole], factor: float) -> Whole:
     parts, owners = _parts(wholes), wholes[0].owners if len(wholes) == 1 else None
 
     def compute() -> Array:
-        total = numbers(contents[0]) * factor
         with np.errstate(invalid="ignore", over="ignore"):
+            total = numbers(contents[0]) * factor
             for content in contents[1:]:
                 total += numbers(content) * factor
         return as_dtype(np.asarray(total), like.line.dtype).reshape(like.line.shape)
