@@ -65,7 +65,8 @@ def scaling(options):
             tracemalloc.stop()
         value, least = count * ROWS * WIDTH * 4 / 2**20, min(seconds)
         print(
-            f"{count:5}  {size:14.0f}  {value:14.1f}  {least:11.2f}  {least / count:13.3f}  {peak:8.0f}  {result.verdict}"
+            f"{count:5}  {size:14.0f}  {value:14.1f}  {least:11.2f}  {least / count:13.3f}  {peak:8.0f} ",
+            result.verdict,
         )
 
 
@@ -102,8 +103,9 @@ def sweep(options):
             worse = max(outcomes, key=OUTCOMES.index if job.bug else ("passed", "inconclusive", "blamed").index)
             count = counts[job.task, bool(job.bug)]
             count[worse] += 1
-            count["with its rank"] += worse == "found" and results[0].culprits[0].rank == job.rank
-            count["on one rank"] += job.rank is not None
+            if job.rank:  # rank 0 is also named where none stands out
+                count["on a rank other than 0"] += 1
+                count["with that rank"] += worse == "found" and results[0].culprits[0].rank == job.rank
             if worse != ("found" if job.bug else "passed") and (worse != "inconclusive" or job.task == "tensor"):
                 answers = [f"{c.module} ({c.phase}): {c.detail}" for result in results for c in result.culprits[:1]]
                 print(job.name, *outcomes, *dict.fromkeys(answers), *results[0].gaps[:1], sep="\n    ")

@@ -80,7 +80,8 @@ class Probe:
         self._undo = contextlib.ExitStack()
         identity = self._identify()
         if identity.rank is None or identity.rank in config.ranks:
-            leader = None if config.follow is None else leading_rank(open_leader(config.follow), identity.rank)
+            followed = None if config.follow is None else open_leader(config.follow)
+            leader = None if followed is None else leading_rank(followed, identity.rank, identity.world_size)
             recorder = self._recorder = Recorder(
                 config, open_writer(config, identity), models, self.watches_all_threads
             )

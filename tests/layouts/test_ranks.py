@@ -55,7 +55,9 @@ MUTANTS = [
     for layout, rank in [PLACES[number % len(PLACES)]]
     for site in ["blocks.1.up.weight" if fault.startswith("update") else "blocks.1.up"]
 ]
-SMALL = [Job(layout, "noise_3%", "blocks.1.up", dtype="bfloat16", steps=1) for layout in ("ddp", "pipeline_megatron")]
+SMALL = [
+    Job(layout, "noise_3%", "blocks.1.up", dtype="bfloat16", rank=1, steps=1) for layout in ("ddp", "pipeline_megatron")
+]
 ONE_REPLICA = Job("megatron", "scale_1%", "blocks.1.norm", dtype="bfloat16", rank=1, steps=1)
 OPERATORS = Job("ddp", level="L1", steps=1)
 each = {"ids": lambda job: job.name}
@@ -134,6 +136,40 @@ def test_replicas_must_agree_more_closely_than_the_runs(folder):
     for result in both_ways(folder, ONE_REPLICA):
         assert [(c.module, c.rank) for c in result.culprits] == [("blocks.1.norm", 1)], result
         assert "Replicas disagree" in result.culprits[0].detail
+
+
+def followed(folder, job, tmp_path):
+    follower = parallel.record(job.reference, tmp_path / "follower", follow=folder / job.name)
+    result = npu_probe.compare(folder / job.name, follower)
+    assert result.followed
+    return result
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        job
+        for job in HEALTHY
+        if job.task == "tensor"
+        and (
+            job.dtype != "float32"
+            or job.is_gated
+            or job.layout in ("ddp_dealt", "ddp_sequence")
+            or job.micro_batches > 1
+        )
+    ],
+    **each,
+)
+def test_one_process_follows_a_healthy_job(folder, tmp_path, job):
+    result = followed(folder, job, tmp_path)
+    assert result.passed, result
+    assert result.resolution.typical < 0.02
+
+
+@pytest.mark.parametrize("job", SMALL, **each)
+def test_following_finds_a_fault_that_two_free_runs_miss(folder, tmp_path, job):
+    assert both_ways(folder, job)[0].passed
+    assert [(c.module, c.rank) for c in followed(folder, job, tmp_path).culprits] == [(job.site, job.rank)]
 
 
 def test_equal_layouts_are_still_compared_rank_by_rank(folder):

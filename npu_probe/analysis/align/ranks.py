@@ -8,10 +8,12 @@ import msgspec
 
 from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.calls import is_root, is_update, place
+from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
 from npu_probe.layouts.ranks.calls import CallKey, by_call, is_whole_job, merge_step, without_operators
 from npu_probe.layouts.ranks.mesh import describe, given_data
 from npu_probe.layouts.ranks.scattered import Scattered
+from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
@@ -62,12 +64,12 @@ def merged_views(
     """One step of both. `rename` gives the target's path for one of the reference."""
     views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
     assembler = Assembler()
-    _assemble(views[0].records, views[1].records, assembler, rename)
+    culprits = _assemble(views[0].records, views[1].records, assembler, rename)
     a, b = (
         _finished(view, assembler.assemblies) if len(run.ranks) > 1 else view
         for view, run in zip(views, (target, reference), strict=True)
     )
-    return a, b
+    return replace(a, culprits=(*a.culprits, *culprits)), b
 
 
 def _merged(run: Run, step: int, side: str) -> View:
@@ -84,33 +86,37 @@ def _merged(run: Run, step: int, side: str) -> View:
     return View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
 
 
-def _assemble(mine: list[Record], theirs: list[Record], assembler: Assembler, rename: Callable[[str], str]) -> None:
-    """Replaces each `Scattered` value. Such values stand only in merged records, which are no reader's."""
+def _assemble(
+    mine: list[Record], theirs: list[Record], assembler: Assembler, rename: Callable[[str], str]
+) -> list[Culprit]:
+    """Replaces each `Scattered` value, which no reader's record has. Returns what is wrong with the ranks' data."""
     others = {key._replace(name=rename(key.name)): record for key, record in by_call(theirs).items()}
     calls = by_call(mine)
     pairs = [(record, other) for key, record in calls.items() if (other := _partner(key, record, others))]
     pairs += [
         (own, record) for key, record in others.items() if key not in calls and (own := _partner(key, record, calls))
     ]
-    same_batches = _roots(mine) == _roots(theirs)
-    pairs.sort(key=lambda pair: not (is_root(pair[0]) and pair[0].phase == "forward"))  # data show how it is split
+    roots = [pair for pair in pairs if is_root(pair[0]) and pair[0].phase == "forward"]
+    same_data, culprits = _assemble_data(roots, assembler, _count(mine, "backward") > 0)
+    same_data &= _count(mine, "forward") == _count(theirs, "forward")
     for record, other in pairs:
         _drop_local_sizes(record, other)
         sides = [(record.inputs, other.inputs), (record.outputs, other.outputs)]
         shapes: dict[str, tuple[int, ...]] = {}  # a parameter may be constant before its update, which shows no layout
         for values, their_values in sides[::-1] if is_update(record) else sides:
             for a, b in _ports(values, their_values, rename):
-                if not (same_batches or is_update(record) or a.role == "parameter"):  # the other call had other data
+                if not (same_data or is_update(record) or a.role == "parameter"):  # then the values show no layout
                     a.content, b.content = assembler.alone(a.content, b.content), assembler.alone(b.content, a.content)
-                elif isinstance(a.content, Scattered) or isinstance(b.content, Scattered):
-                    _drop_if_lacking(record, a, values)
-                    _drop_if_lacking(other, b, their_values)
-                    a.content, b.content = assembler.pair(a.content, b.content, shapes.get(a.path))
-                    shapes |= {a.path: a.shape} if is_update(record) and a.shape == b.shape else {}
+                    continue
+                _drop_if_lacking(record, a, values)
+                _drop_if_lacking(other, b, their_values)
+                a.content, b.content = assembler.pair(a.content, b.content, shapes.get(a.path))
+                shapes |= {a.path: a.shape} if is_update(record) and a.shape == b.shape else {}
     for record in (*mine, *theirs):
         for value in (*record.inputs, *record.outputs):
             if isinstance(value.content, Scattered):
                 value.content = assembler.alone(value.content)
+    return culprits
 
 
 def _partner(key: CallKey, record: Record, others: Mapping[CallKey, Record]) -> Record | None:
@@ -118,8 +124,36 @@ def _partner(key: CallKey, record: Record, others: Mapping[CallKey, Record]) -> 
     return others.get(key) or (others.get(key._replace(is_recomputed=False)) if record.recomputed else None)
 
 
-def _roots(records: list[Record]) -> int:
-    return sum(is_root(record) and record.phase == "forward" for record in records)
+def _assemble_data(
+    roots: list[tuple[Record, Record]], assembler: Assembler, trains: bool
+) -> tuple[bool, list[Culprit]]:
+    """Merges the models' inputs, which show how the batch is split. Returns whether their integers agree.
+
+    Ranks that all train on the same part of the other run's batch are a fault of the sampler.
+    """
+    same_data, culprits = True, []
+    for record, other in roots:
+        for a, b in _ports(record.inputs, other.inputs, str):
+            if a.role != "activation":
+                continue
+            merged = assembler.pair(a.content, b.content)
+            bits = [content.summary.fingerprint for content in merged]
+            if all(bits) and bits[0] != bits[1] and a.dtype == b.dtype and is_discrete(a.dtype):
+                same_data = False
+                for call, value, content in zip((record, other), (a, b), merged, strict=True):
+                    found = assembler.assemblies.get(content)
+                    parts = found.whole.parts if found and found.whole else ()
+                    if len(parts) > 1 and len({part.summary.fingerprint for _, part in parts}) == 1:
+                        detail = f"All ranks are given the same `{value.path}`, and the other run {len(parts)} times as much."
+                        culprits += [replace(culprit_at(call, "input", detail), rank=parts[1][0])] * trains
+                        merged = assembler.afresh().alone(a.content), assembler.afresh().alone(b.content)
+            a.content, b.content = merged
+    return same_data, culprits[:1]
+
+
+def _count(records: list[Record], phase: str) -> int:
+    """How many calls of a model there are in this phase."""
+    return sum(is_root(record) and record.phase == phase for record in records)
 
 
 def _ports(mine: list[Value], theirs: list[Value], rename: Callable[[str], str]) -> list[tuple[Value, Value]]:

@@ -49,9 +49,17 @@ class Assembler:
         self._averages: bool | None = None  # the whole loss is the mean of the ranks' losses, and not their sum
         self._is_dealt: bool | None = None  # the samples go to the ranks in turn, and not in blocks
 
+    def afresh(self) -> "Assembler":
+        """One that knows how the batch is split, and whose choices bind no later ones."""
+        other = Assembler()
+        other._averages, other._is_dealt = self._averages, self._is_dealt
+        return other
+
     def pair(self, mine: Content, theirs: Content, shape: Shape | None = None) -> tuple[Content, Content]:
         """The two runs' values at one edge. `shape` is that of both, if the caller knows it."""
         sides = mine, theirs
+        if not any(isinstance(side, Scattered) for side in sides):
+            return sides
         if any(isinstance(side, Scattered) and side.parts.absent for side in sides):
             return self.alone(mine, theirs), self.alone(theirs, mine)
         shape = _common_shape(sides) if shape is None else shape

@@ -140,7 +140,7 @@ def _ports(
             parts.line.name = parts.line.name and stage.rename(parts.line.name)
         use = _use(call, first)
         is_named = use is Use.ACCUMULATED or (call.phase == "optimizer" and role != "activation" and "." in path)
-        yield Value(stage.rename(path) if is_named else path, Scattered(known[key], use), role, first.written)
+        yield Value(stage.rename(path) if is_named else path, known[key].used_as(use), role, first.written)
 
 
 def _use(record: Record, value: Value) -> Use:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -44,6 +45,7 @@ class Parts:
     def __init__(self, held: Mapping[int, Content], layout: Sequence[Sequence[int]], batch: int) -> None:
         self.held, self._layout = held, layout
         self.batch = batch  # how many samples the first rank was given
+        self._contents = weakref.WeakValueDictionary[Use, Scattered]()
         self.first = next(iter(held.values()))
         self.line = line_like(self.first, self.first.line.shape)  # its id and name are those of the merged step
 
@@ -58,6 +60,10 @@ class Parts:
         wholes |= _declared(wholes)
         return [[wholes[rank] for rank in row] for row in self._layout]
 
+    def used_as(self, use: Use) -> "Scattered":
+        """The same content for each call that uses it so. It is held weakly, because it refers back."""
+        return self._contents.get(use) or self._contents.setdefault(use, Scattered(self, use))
+
     @property
     def is_declared_partial(self) -> bool:
         return self.first.line.shard is not None and self.first.line.shard.kind == "partial"
@@ -66,7 +72,7 @@ class Parts:
 class Scattered(Content):
     """Stands in a merged record until an `Assembler` has put the parts together."""
 
-    __slots__ = ("parts", "use")
+    __slots__ = ("__weakref__", "parts", "use")
 
     def __init__(self, parts: Parts, use: Use) -> None:
         super().__init__(parts.line, parts.first.store)

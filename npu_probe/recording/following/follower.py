@@ -1,15 +1,18 @@
 """What all parts of a following run share: the leader's current step, and the marks that the judge needs."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from npu_probe.collector import collector_paused
 from npu_probe.errors import DumpError, warn
+from npu_probe.layouts.ranks.calls import is_whole_job
 from npu_probe.layouts.tokens.steps import stretches
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep
+from npu_probe.recording.following.ranks import merged_records
 from npu_probe.recording.following.swaps import load_like
 from npu_probe.recording.following.tokens import TokenLeader, batch_given, differs_in_layout
 from npu_probe.recording.recorder import Recorder
@@ -20,25 +23,30 @@ from npu_probe.recording.values.readable import is_ordinary
 from npu_probe.storage import format as fmt
 from npu_probe.storage.following import leader_id
 from npu_probe.storage.reader import Run
-from npu_probe.storage.records import Content, Value
+from npu_probe.storage.records import Content, Record, Value
 
 _LEAST_LOSS_SCALE = 100.0  # a smaller factor between two runs' first gradients is more likely a fault
 
 
-def leading_rank(run: Run, rank: int | None) -> tuple[Run, int]:
-    """The dump and its rank that this process follows. A single process follows a single rank, whatever its number."""
+def leading_rank(run: Run, rank: int | None, world_size: int) -> tuple[Run, int, bool]:
+    """The dump and its rank that this process follows, and whether that rank stands for all.
+
+    A single process follows a single rank, whatever its number, or else the whole job.
+    """
     if len(run.ranks) == 1 and not rank:
-        return run, run.ranks[0]
+        return run, run.ranks[0], False
+    if world_size == 1 and is_whole_job(run):
+        return run, 0, True
     if rank is None or rank not in run.ranks:
         raise DumpError(f"{run.path} has no rank {rank} to follow. Start the ranks that it has: {run.ranks}.")
-    return run, rank
+    return run, rank, False
 
 
 class Follower:
-    """Follows one rank of a dump, and holds the index of one step."""
+    """Follows one rank of a dump or all of them, and holds the index of one step."""
 
-    def __init__(self, recorder: Recorder, run: Run, rank: int) -> None:
-        self._recorder, self._run, self._rank = recorder, run, rank
+    def __init__(self, recorder: Recorder, run: Run, rank: int, merges_ranks: bool) -> None:
+        self._recorder, self._run, self._rank, self._merges_ranks = recorder, run, rank, merges_ranks
         self._step: LeaderStep | None = None
         self._taken: dict[tuple[Content, torch.dtype], str] = {}  # the fingerprint of each value as it was taken
         self._is_new = True  # no model has been called yet
@@ -54,12 +62,15 @@ class Follower:
         if self._step is None:
             step = self._recorder.step
             with collector_paused():
-                self._step = self._by_token or LeaderStep(self._run.records(step, self._rank))
+                self._step = self._by_token or LeaderStep(self._records(step))
             self._followed.add(step)
             self.mark(fmt.FOLLOWS, None, leader=leader_id(self._run.header(self._rank)))
             if self._by_token is None and step not in self._run.steps_of(self._rank):
                 self.say("step", f"{self._run.path} has no step {step}, so the run goes on by itself.")
         return self._step
+
+    def _records(self, step: int) -> Iterable[Record]:
+        return merged_records(self._run, step) if self._merges_ranks else self._run.records(step, self._rank)
 
     def mark(self, what: str, frame: Frame | None, **arguments: Any) -> None:
         """Adds a record with no values, inside the frame's own."""

@@ -109,7 +109,8 @@ class FollowedGradients(Gradients):
         return tuple(changed)
 
     def _load(self, value: Value, own: torch.Tensor) -> torch.Tensor | None:
-        return swaps.load_like(swaps.fitted(value, own), own, self._follower.gradient_factor(value, own))
+        theirs = swaps.fitted(value, own)
+        return swaps.load_like(theirs, own, self._follower.gradient_factor(theirs or value, own))
 
 
 def _at(values: list[Value], path: str) -> Value | None:

@@ -100,6 +100,7 @@ def fits(value: Value | None, own: torch.Tensor) -> bool:
 
 def load_like(value: Value | None, own: torch.Tensor, factor: float = 1.0) -> torch.Tensor | None:
     """The leader's value with the follower's dtype, device and layout. None if it does not fit, or is no different."""
+    value = fitted(value, own)
     if value is None or not fits(value, own):
         return None
     with _unobserved(own):

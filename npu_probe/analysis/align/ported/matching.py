@@ -46,7 +46,7 @@ def match_port(target: View, reference: View, given: ModuleMap | None = None, kn
         return Matched(*views, known)
     fusions = given.fusions(mine, {call.line.module: path for path, call in theirs.items()}) if given else []
     is_port = bool(known or fusions) or _differ_in_edges(mine, theirs, given is not None)
-    if not (is_port or _differ_in_weights(mine, theirs)):
+    if not (is_port or _differ_in_weights(mine, theirs, any(view.assemblies for view in views))):
         return Matched(*views)
     copies = target.copied(), reference.copied()
     trees = Tree(copies[0].records), Tree(copies[1].records, reference.rename)
@@ -71,13 +71,16 @@ def _differ_in_edges(mine: _Calls, theirs: _Calls, is_mapped: bool) -> bool:
     return False
 
 
-def _differ_in_weights(mine: _Calls, theirs: _Calls) -> bool:
-    """Whether each run has a weight that the other has not, or that a module of another class holds otherwise."""
+def _differ_in_weights(mine: _Calls, theirs: _Calls, is_merged: bool) -> bool:
+    """Whether each run has a weight that the other has not, or that a module of another class holds otherwise.
+
+    Of merged ranks, that is shards in the wrong order, and no port.
+    """
     a, b = ({(path, v.path): v for path, call in side.items() for v in own_parameters(call)} for side in (mine, theirs))
     if a.keys() - b.keys() and b.keys() - a.keys():
         return True
     others = (key for key in a.keys() & b.keys() if mine[key[0]].line.op != theirs[key[0]].line.op)
-    return any(not are_equal(a[key].content, b[key].content) for key in others)
+    return not is_merged and any(not are_equal(a[key].content, b[key].content) for key in others)
 
 
 def _is_another_model(trees: Trees, links: Sequence[Link]) -> bool:
