@@ -144,7 +144,7 @@ def _assemble_data(
                     found = assembler.assemblies.get(content)
                     parts = found.whole.parts if found and found.whole else ()
                     if len(parts) > 1 and len({part.summary.fingerprint for _, part in parts}) == 1:
-                        detail = f"All ranks are given the same `{value.path}`, and the other run {len(parts)} times as much."
+                        detail = f"All ranks are given the same `{value.path}`, which is a part of the other run's."
                         culprits += [replace(culprit_at(call, "input", detail), rank=parts[1][0])] * trains
                         merged = assembler.afresh().alone(a.content), assembler.afresh().alone(b.content)
             a.content, b.content = merged
