@@ -19,10 +19,10 @@ from pathlib import Path
 import torch
 
 import npu_probe
+from benchmarks import overhead
 from tests.cases import token_layouts, token_sweep
 
 WIDE = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 8}
-SMALL = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
 
 
 def dump_bytes(folder):
@@ -37,22 +37,16 @@ def dump_bytes(folder):
 
 
 def recording_time(folder):
-    model, ids = token_layouts.language_model(**SMALL), torch.randint(1, 4096, (4, 128))
-    works = {
-        "train": lambda: model(ids, labels=ids).loss.backward(),
-        "decode": lambda: model.generate(ids[:, :16], max_new_tokens=16, do_sample=False),
-    }
-
-    def seconds(work, **options):
-        start = time.perf_counter()
-        with npu_probe.capture(model, folder / "timed", overwrite=True, **options):
-            work()
-        return time.perf_counter() - start
-
     print("| Work | Level | statistics, s | tokens, s | Ratio |\n|---|---|---|---|---|")
-    for (name, work), level in itertools.product(works.items(), ("L0", "mix")):
-        rounds = [[seconds(work, level=level, task=task) for task in ("statistics", "tokens")] for _ in range(11)]
-        plain, rows = map(statistics.median, zip(*rounds, strict=True))
+    for name, level in itertools.product(("train", "decode"), ("L0", "mix")):
+        model, work = overhead.WORKLOADS[name]()
+        times = {"statistics": [], "tokens": []}
+        for task in [*times] * 11:
+            start = time.perf_counter()
+            with npu_probe.capture(model, folder / "timed", level=level, task=task, overwrite=True):
+                work()
+            times[task].append(time.perf_counter() - start)
+        plain, rows = map(statistics.median, times.values())
         print(f"| {name} | `{level}` | {plain:.3f} | {rows:.3f} | {rows / plain:.2f} |")
 
 

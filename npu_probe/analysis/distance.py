@@ -1,6 +1,5 @@
 """How far two values are apart: exactly if both were saved, and by their sketches otherwise."""
 
-import contextlib
 import enum
 import math
 from typing import NamedTuple
@@ -9,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.analysis.thresholds import TOKEN_SPREAD
-from npu_probe.analysis.token_errors import on_shared_tokens, token_errors
+from npu_probe.analysis.token_errors import kept, on_shared_tokens, token_errors
 from npu_probe.errors import DumpError
-from npu_probe.layouts.tokens.rows import TokenRows, sketches_of
+from npu_probe.layouts.tokens.rows import sketches_of
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.arrays import CHUNK, Elements, elements
 from npu_probe.storage.format import ValueLine
@@ -143,7 +142,9 @@ class Distances:
         factors = self.factors(target, reference)
         if (target.saved and reference.saved) or not all(each.saved or each.rows for each in (target, reference)):
             return self._from_tensors(target, reference, factors, rows)
-        a, b = (sketches_of(each).reshape(rows.size, -1, FIELDS)[rows.reshape(-1)] for each in (target, reference))
+        is_heads_first = rows.ndim == 3
+        chosen = (rows[:, 0] if is_heads_first else rows).reshape(-1)
+        a, b = (sketches_of(x, is_heads_first).reshape(chosen.size, -1, FIELDS)[chosen] for x in (target, reference))
         if (a != b)[..., NANS:].any():
             return _SPECIAL[Special.NONFINITE]
         a, b = a.astype(np.float64) * factors[0], b.astype(np.float64) * factors[1]
@@ -175,29 +176,20 @@ class Distances:
         if (both := on_shared_tokens(target, reference)) is None:
             return None
         try:
-            with contextlib.ExitStack() as reading:
-                for each in both:
-                    reading.enter_context(each.kept() if isinstance(each, TokenRows) else contextlib.nullcontext())
+            with kept(both[0]), kept(both[1]):
                 found = self._measure(*both)
-                is_real = found and found.absolute and not (found.special or is_discrete(target.line.dtype))
-                errors = (
-                    token_errors(*both)
-                    if is_real and target not in self.loss_scales and reference not in self.loss_scales
-                    else None
-                )
+                if not found or not found.absolute or found.special or is_discrete(target.line.dtype):
+                    return found
+                errors = token_errors(*both, self.factors(target, reference))
         except DumpError as error:
             self.problems[str(error)] = None
             return None
-        if found is None or errors is None:
-            return found
-        worst = (
-            float(errors.relative.max())
-            * min(found.target_norm, found.reference_norm)
-            / (TOKEN_SPREAD + math.log10(max(self._tokens, 30)))
-        )
-        return found._replace(
-            absolute=max(found.absolute if found.exact else float(np.linalg.norm(errors.absolute)), worst)
-        )
+        if errors is None:  # sketches of rows that were cut otherwise say nothing of each other
+            return found if target.saved else None
+        spread = TOKEN_SPREAD + math.log10(max(self._tokens, 30))
+        worst = float(errors.relative.max()) * min(found.target_norm, found.reference_norm) / spread
+        whole = found.absolute if found.exact else float(np.linalg.norm(errors.absolute))
+        return found._replace(absolute=max(whole, worst))
 
     def _measure(self, target: Content, reference: Content) -> Distance | None:
         mine, theirs = target.line, reference.line

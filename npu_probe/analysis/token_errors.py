@@ -1,5 +1,6 @@
 """How far each token's row is from the other run's. One wrong token among thousands hardly moves a tensor's norm."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -40,30 +41,36 @@ def on_shared_tokens(target: Content, reference: Content) -> tuple[Content, Cont
     return a, b
 
 
-def token_errors(target: Content, reference: Content) -> TokenErrors | None:
-    """For two real values of the shape `[1, tokens, ...]`. None if the dumps do not tell."""
+def kept(content: Content) -> contextlib.AbstractContextManager[None]:
+    return content.kept() if isinstance(content, TokenRows) else contextlib.nullcontext()
+
+
+def token_errors(target: Content, reference: Content, factors: tuple[float, float]) -> TokenErrors | None:
+    """For two real values of the shape `[1, tokens, ...]`, each times its factor. None if the dumps do not tell."""
     count = target.line.shape[1]
     if target.saved and reference.saved:
         a, b = (numbers(each).reshape(count, -1) for each in (target, reference))
         chunks = np.array_split(np.arange(count), min(count, -(-a.size // _CHUNK)))
-        return TokenErrors(*map(np.concatenate, zip(*(_of_rows(a[rows], b[rows]) for rows in chunks), strict=True)))
+        return TokenErrors(
+            *map(np.concatenate, zip(*(_of_rows(a[rows], b[rows], factors) for rows in chunks), strict=True))
+        )
     if not (isinstance(target, TokenRows) and isinstance(reference, TokenRows)):
         return None
     a, b = target.sketches().astype(np.float64), reference.sketches().astype(np.float64)
     if a.shape != b.shape:
         return None
-    sums, norms, peaks = (
-        (a - b)[..., : fields.SUMS],
-        a[..., fields.NORM] - b[..., fields.NORM],
-        (a - b)[..., [fields.LEAST, fields.GREATEST]],
-    )
-    squares = np.maximum((sums**2).sum(-1), np.maximum(norms**2, (peaks**2).max(-1))).sum(-1)  # the last two are bounds
+    a[..., : fields.NANS] *= factors[0]
+    b[..., : fields.NANS] *= factors[1]
+    with np.errstate(invalid="ignore", over="ignore"):  # a norm can have overflowed
+        apart = np.nan_to_num(a - b) ** 2
+    bound = apart[..., fields.NORM : fields.NANS].max(-1)  # the norm and the extremes differ by no more than the rows
+    squares = np.maximum(apart[..., : fields.SUMS].sum(-1), bound).sum(-1)
     larger = np.maximum(*(np.linalg.norm(each[..., fields.NORM], axis=1) for each in (a, b)))
     return TokenErrors(np.sqrt(squares), larger, (a != b)[..., fields.NANS :].any((1, 2)))
 
 
-def _of_rows(a: NDArray[np.floating], b: NDArray[np.floating]) -> TokenErrors:
+def _of_rows(a: NDArray[np.floating], b: NDArray[np.floating], factors: tuple[float, float]) -> TokenErrors:
     mine, theirs = fields.covered(a), fields.covered(b)
-    x, y = (np.where(mine & theirs, each, 0).astype(np.float64) for each in (a, b))
+    x, y = (np.where(mine & theirs, each, 0).astype(np.float64) * by for each, by in zip((a, b), factors, strict=True))
     norms = [np.sqrt(np.einsum("ij,ij->i", each, each)) for each in (x - y, x, y)]
     return TokenErrors(norms[0], np.maximum(norms[1], norms[2]), (mine != theirs).any(1))

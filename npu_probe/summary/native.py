@@ -12,6 +12,7 @@ from npu_probe.summary.model import Summary
 
 AVAILABLE, INSTRUCTION_SET = arrays.AVAILABLE, arrays.INSTRUCTION_SET
 KINDS: dict[torch.dtype, int] = {getattr(torch, name): kind for kind, name in enumerate(arrays.KIND_NAMES)}
+_ROW_KINDS = 3  # the first of them, which float32 holds
 
 if AVAILABLE:
     import npu_probe.summary._kernel as _kernel
@@ -52,10 +53,15 @@ def copy_memory(tensor: torch.Tensor) -> bytearray | None:
 
 
 def sketch_rows(tensor: torch.Tensor) -> bytearray | None:
-    """The sketch of each row, as float32."""
-    if not AVAILABLE or tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    """The sketch of each row, as float32. It has at least two dimensions, and an element."""
+    kind = KINDS.get(tensor.dtype, _ROW_KINDS)
+    if not AVAILABLE or kind >= _ROW_KINDS:
         return None
-    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-    return _kernel.rows(
-        storage.data_ptr(), storage.nbytes(), offset, KINDS[tensor.dtype], tensor.shape, tensor.stride()
-    )
+    storage, shape, stride = tensor.untyped_storage(), tensor.shape, tensor.stride()
+    start = storage.data_ptr(), storage.nbytes(), int(tensor.storage_offset()), kind
+    if len(shape) != 4:
+        return _kernel.rows(*start, shape, stride, shape[-1])
+    batch, a, b, size = shape
+    first = _kernel.rows(*start, shape, stride, b * size)
+    second = _kernel.rows(*start, (batch, b, a, size), (stride[0], stride[2], stride[1], stride[3]), a * size)
+    return None if first is None or second is None else first + second

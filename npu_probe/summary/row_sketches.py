@@ -6,11 +6,14 @@ import torch.nn.functional as F
 from npu_probe.summary import constants, rows
 
 _CHUNK = 2**22  # elements, which bounds the scratch memory
-_MOST_RANKED_ROWS = 256  # of more, only the last of each sequence keeps its best logits
+_MOST_RANKED_ROWS = 256  # of more, only the last of each sequence keeps its best logits,
+_FEW_BEST = 32  # and only so many, because every row has room for them
 
 
 def sketch_rows(tensor: torch.Tensor) -> torch.Tensor:
     """It is no matrix product, because TF32 or HF32 would round that."""
+    if tensor.dim() == 4:
+        return torch.cat([sketch_rows(each.flatten(2).flatten(0, 1)) for each in (tensor, tensor.transpose(1, 2))])
     width = tensor.shape[-1]
     signs = constants.constants_for(tensor.device).column_signs
     signs = signs.repeat(-(-width // len(signs)))[:width]
@@ -34,14 +37,14 @@ def _sketch(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
 def best_logits(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """Enough of each row to tell the log-probability of the next token, if that is among `ids` or a likely one."""
     leading, vocabulary = logits.shape[:-1], logits.shape[-1]
-    count = min(rows.MOST_BEST, vocabulary)
+    first = 0 if leading.numel() <= _MOST_RANKED_ROWS or leading[-1] == 1 else -1
+    count = min(_FEW_BEST if first else rows.MOST_BEST, vocabulary)
     kept = torch.full((*leading, rows.BEST + 2 * count), -1.0, dtype=torch.float32, device=logits.device)
     kept[..., rows.TOTAL] = torch.cat([part.float().logsumexp(1) for part in _chunks(logits)]).view(leading)
     if leading.numel() == ids.numel():
         following = ids.reshape(-1).roll(-1).clamp(0, vocabulary - 1).long().view(*leading, 1)
         kept[..., rows.NEXT_TOKEN] = following.squeeze(-1)
         kept[..., rows.NEXT_LOGIT] = logits.gather(-1, following).squeeze(-1)
-    first = 0 if leading.numel() <= _MOST_RANKED_ROWS else -1
     values, tokens = logits[..., first:, :].float().topk(count, sorted=False)
     kept[..., first:, rows.BEST :] = torch.cat([tokens.float(), values], -1)
     return kept

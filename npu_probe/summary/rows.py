@@ -3,6 +3,7 @@
 docs/summary.md gives the definition. This is its plain form; csrc/rows.c and `row_sketches.py` compute the same.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,18 @@ def covered(x: Any) -> Any:
     return (x > MASK_BELOW) & (x < MASK_ABOVE)
 
 
+def sketched_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """`FIELDS` numbers take the place of the last dimension.
+
+    Of `[batch, a, b, size]`, either `a` or `b` counts heads, whose rows are too short to be worth a sketch each. It is
+    sketched as `[batch, a, b * size]`, and then as `[batch, b, a * size]`.
+    """
+    return (shape[0] * (shape[1] + shape[2]), FIELDS) if len(shape) == 4 else (*shape[:-1], FIELDS)
+
+
 def sketch_array(x: NDArray[np.floating[Any]]) -> NDArray[np.float32]:
-    """The same leading dimensions, and `FIELDS` numbers in place of the last."""
+    if x.ndim == 4:
+        return np.concatenate([sketch_array(each.reshape(-1, each[0, 0].size)) for each in (x, x.swapaxes(1, 2))])
     width, is_covered = x.shape[-1], covered(x)
     kept = np.where(is_covered, x, 0).astype(np.float64)
     signed = np.pad(kept * np.resize(column_signs(), width), [(0, 0)] * (x.ndim - 1) + [(0, -width % SUMS)])

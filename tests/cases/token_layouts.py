@@ -70,7 +70,7 @@ INFERENCE = {
 }
 
 
-def training(batches, layout=padded, scale=1.0):
+def training(batches, layout=padded, scale=1.0, unscale=1.0):
     """One update from the mean loss over all tokens, which these micro-batches accumulate."""
     count = sum(len(each) - 1 for each in SEQUENCES)
 
@@ -83,6 +83,8 @@ def training(batches, layout=padded, scale=1.0):
             labels = batch["input_ids"].masked_fill((batch["input_ids"] == 0) | (batch["position_ids"] == 0), -100)
             share = sum(len(each) - 1 for each in sequences) / count
             (model(**batch, labels=labels, use_cache=False).loss * share * scale).backward()
+        for parameter in model.parameters():
+            parameter.grad /= unscale
         optimizer.step()
 
     return run

@@ -282,6 +282,8 @@ def test_micro_batches_that_weigh_their_tokens_wrongly_do_not_pass(tmp_path, tas
     whole = record("whole", layouts.TRAINING["batch"])
     result = npu_probe.compare(record("twice", layouts.training([SEQUENCES[:1], SEQUENCES[1:]], scale=2)), whole)
     assert result.verdict == "diverged" and result.culprits[0].error == pytest.approx(1, abs=1e-3)
+    late = record("late", layouts.training([SEQUENCES[:1], SEQUENCES[1:]], scale=2, unscale=2))
+    assert npu_probe.compare(late, whole).passed
     result = npu_probe.compare(record("dropped", layouts.training([SEQUENCES[:1], SEQUENCES[1:2]])), whole)
     assert result.verdict == "inconclusive" and any("gradients were not compared" in gap for gap in result.gaps)
 

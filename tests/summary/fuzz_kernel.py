@@ -57,7 +57,7 @@ def check(kernel, rng):
         fingerprints.add(kernel.summarize(address, size, offset, kind, shape, stride, lambda *fields: fields, *box)[6])
         fingerprints.add(kernel.fingerprint(address, size, offset, width, shape, stride))
         if kind < 3 and shape and 0 not in shape:
-            assert len(kernel.rows(address, size, offset, kind, shape, stride)) == 84 * math.prod(shape[:-1])
+            assert len(kernel.rows(address, size, offset, kind, shape, stride, shape[-1])) == 84 * math.prod(shape[:-1])
     assert len(fingerprints) == 1
     beyond = [
         (size - 1, offset, shape, stride),

@@ -14,7 +14,7 @@ def sketches(x, path):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("shape", [(3, 1), (2, 5, 37), (70, 64), (3, 4099), (2, 9000)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1), (2, 5, 37), (70, 64), (2, 3, 5, 8), (3, 4099), (2, 9000)], ids=str)
 def test_every_path_gives_the_definition(shape, dtype, path):
     for x in (normal(*shape), with_specials(normal(*shape)), normal(*shape[::-1]).permute(*range(len(shape))[::-1])):
         expected = rows.sketch_array(x.to(dtype).float().numpy()).reshape(-1, rows.FIELDS)

@@ -22,8 +22,9 @@ def with_position(facts: Facts, finding: Finding, culprit: Culprit) -> Culprit:
         contents = [merger.holders.get(each, each) for merger, each in zip(tokens.mergers, contents, strict=True)]
     if any(each.line.shape[:2] != (1, len(tokens.shared)) or each.size != contents[0].size for each in contents):
         return culprit
+    factors = facts.measured.distances.factors(finding.value.content, finding.other.content)
     try:
-        errors = (both := on_shared_tokens(*contents)) and token_errors(*both)
+        errors = (both := on_shared_tokens(*contents)) and token_errors(*both, factors)
     except DumpError:  # which the comparison reports
         return culprit
     if not errors:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from npu_probe.analysis.calls import is_update
 from npu_probe.analysis.pair.records import Pair, Pairing
+from npu_probe.layouts.tokens.merging import WeightedLoss
 from npu_probe.numerics.operators import scales_loss
 from npu_probe.storage.format import GRAD_SCALE
 from npu_probe.storage.records import Content, Record
@@ -48,6 +49,7 @@ def find_loss_scale(target: Sequence[Record], reference: Sequence[Record], pairi
         return None
     calls = [r for r in records if r.line.phase == "backward" or (fused and r.line.phase == "optimizer")]
     gradients = [v.content for call in calls for v in (*call.inputs, *call.outputs) if v.role == "gradient"]
+    gradients += [v.content for r in records for v in r.outputs if isinstance(v.content, WeightedLoss)]
     return LossScale(scales, dict.fromkeys(gradients, max(scales)), confirmed)
 
 

@@ -82,6 +82,12 @@ def keyed(records: Iterable[Record]) -> dict[Record, Key]:
     return keys
 
 
+class WeightedLoss(Derived):
+    """The losses of several calls, each times the gradient that it was given. So it holds any loss scale too."""
+
+    __slots__ = ()
+
+
 class Shared(NamedTuple):
     """The tokens that both runs have, and how they are to be compared."""
 
@@ -302,7 +308,8 @@ class Merger:
             if weight is None or (loss := known_elements(value.content)) is None:
                 return unmatched(like.content, "no backward pass shows how the calls' losses are weighted")
             total += float(weight[0] * loss[0])
-        return Derived(like.content, (), lambda: as_dtype(np.array([total]), like.dtype))
+        kind = WeightedLoss if self._shared.is_accumulated else Derived
+        return kind(like.content, (), lambda: as_dtype(np.array([total]), like.dtype))
 
 
 def _agreeing(ways: dict[int, list[Axes]], values: dict[int, Value]) -> dict[int, Axes] | None:

@@ -68,7 +68,11 @@ def last_tokens(shape: Shape, batch: Batch) -> Axes | None:
 def chosen_tokens(content: Content, source: Content, axes: Axes) -> Axes | None:
     """For a value whose rows all are rows of an earlier one, as the inputs of an expert or of the last layer are."""
     shape, is_saved = content.line.shape, content.saved and source.saved
-    if len(shape) < 2 or axes.features(source.line.shape) != shape[-1:] or content.line.dtype != source.line.dtype:
+    if (
+        len(shape) not in (2, 3)
+        or axes.features(source.line.shape) != shape[-1:]
+        or content.line.dtype != source.line.dtype
+    ):
         return None
     mine, theirs = (each if is_saved else each.rows for each in (content, source))
     if mine is None or theirs is None:
@@ -105,6 +109,8 @@ class TokenRows(Derived):
     def __init__(self, parts: Sequence[Part], count: int, features: Shape, is_sketched: bool) -> None:
         like = parts[0].content
         super().__init__(like, (1, count, *features), self._bits)
+        if any(part.content.line.status != like.line.status for part in parts):
+            self.line.status = fmt.MEASURED
         self.parts, self.features = parts, features
         self._is_sketched = is_sketched and not is_discrete(like.line.dtype)
         self._kept: Array | None = None
@@ -141,7 +147,7 @@ class TokenRows(Derived):
         """Of the shape `[tokens, rows of each, fields]`."""
         if self._kept is not None and self._is_sketched:
             return self._kept
-        return self._joined([sketches_of(part.content) for part in self.parts]).reshape(
+        return self._joined([sketches_of(part.content, part.axes.order == HEADS_FIRST) for part in self.parts]).reshape(
             len(self.present), -1, fields.FIELDS
         )
 
@@ -171,9 +177,13 @@ def has_rows(content: Content, axes: Axes, is_sketched: bool) -> bool:
     )
 
 
-def sketches_of(content: Content) -> Array:
-    """Those of its last dimension, as recorded or from the tensor."""
-    return numbers(content.rows) if content.rows is not None else fields.sketch_array(numbers(content))
+def sketches_of(content: Content, is_heads_first: bool) -> Array:
+    """Those of its rows, as recorded or from the tensor, with as many dimensions. All heads of a token are one row."""
+    sketches = numbers(content.rows) if content.rows is not None else fields.sketch_array(numbers(content))
+    if len(shape := content.line.shape) != 4:
+        return sketches
+    first, second = np.split(sketches, [shape[0] * shape[1]])
+    return second.reshape(shape[0], 1, shape[2], -1) if is_heads_first else first.reshape(*shape[:2], 1, -1)
 
 
 def _summary_of_sketches(sketches: Array) -> Summary:

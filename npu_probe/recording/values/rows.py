@@ -32,7 +32,7 @@ def add_rows_of(values: Values, tensor: torch.Tensor, known: Known, role: str, c
             values.read(tensor, role, choice._replace(save=True))  # the reader merges the two values
     elif tensor.dim() > 1 and (whole := _whole(tensor)) is not None and (sketches := _sketches(whole)) is not None:
         meter.sketched.add(known.id)
-        meter.put_beside(known, (*whole.shape[:-1], rows.FIELDS), sketches)
+        meter.put_beside(known, rows.sketched_shape(whole.shape), sketches)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -118,7 +118,7 @@ size_t kind_width(Kind kind);
 /* `box` is NULL for a tensor that is no shard. */
 int summarize(const Passes *passes, Layout *layout, Kind kind, const Box *box, Result *result);
 int fingerprint(const Passes *passes, Layout *layout, uint64_t *result);
-/* For F32, BF16 and F16, with a dimension and an element at least. */
-int sketch_rows(const Passes *passes, Layout *layout, Kind kind, float *out);
+/* For F32, BF16 and F16. A row is `width` elements, which divides their count. */
+int sketch_rows(const Passes *passes, Layout *layout, Kind kind, size_t width, float *out);
 
 #endif

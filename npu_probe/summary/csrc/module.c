@@ -199,18 +199,20 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
 }
 
 static PyObject *py_rows(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!expect(count, 6)) return NULL;
+    if (!expect(count, 7)) return NULL;
+    Py_ssize_t width = PyLong_AsSsize_t(args[6]);
     long kind = PyLong_AsLong(args[3]);
     Layout layout;
     int status = read_layout(args, kind >= F32 && kind <= F16 ? (Py_ssize_t)kind_width((Kind)kind) : 0, &layout);
-    if (status <= 0 || !layout.dims || !layout.count) return status < 0 ? NULL : none();
-    Py_ssize_t size, rows = (Py_ssize_t)layout.count / layout.shape[layout.dims - 1];
+    if (status <= 0) return status ? NULL : none();
+    if (width < 1 || (Py_ssize_t)layout.count % width) return PyErr_Format(PyExc_ValueError, "the rows are not whole");
+    Py_ssize_t size, rows = (Py_ssize_t)layout.count / width;
     if (__builtin_mul_overflow(rows, ROW_FIELDS * (Py_ssize_t)sizeof(float), &size)) return PyErr_NoMemory();
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, size);
     if (!bytes) return NULL;
     float *out = (float *)PyByteArray_AsString(bytes);
     PyThreadState *thread = release(&layout);
-    status = sketch_rows(passes, &layout, (Kind)kind, out);
+    status = sketch_rows(passes, &layout, (Kind)kind, (size_t)width, out);
     reacquire(thread);
     if (status == 0) return bytes;
     Py_DECREF(bytes);

@@ -59,9 +59,9 @@ static void add_elements(void *state, const char *data, size_t count) {
     }
 }
 
-int sketch_rows(const Passes *passes, Layout *layout, Kind kind, float *out) {
+int sketch_rows(const Passes *passes, Layout *layout, Kind kind, size_t width, float *out) {
     Rows rows;
     rows.passes = passes, rows.kind = kind, rows.row = out;
-    rows.width = (size_t)layout->shape[layout->dims - 1], rows.column = 0;
+    rows.width = width, rows.column = 0;
     return walk(passes, layout, add_elements, &rows);
 }
