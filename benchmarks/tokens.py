@@ -77,12 +77,12 @@ def sweep(folder):
         reference = token_sweep.record(folder / "reference", theirs, attention="eager", **options)
         options["in_steps"] = rng.random() < 0.5
         healthy = token_sweep.record(folder / "target", layout, torch.bfloat16, **options)
-        counts["healthy", *sorted(token_sweep.outcomes(healthy, reference)[0])] += 1
+        counts[("healthy", *sorted(token_sweep.outcomes(healthy, reference)[0]))] += 1
         for fault in token_sweep.faults_for(layout):
             site = rng.choice(token_sweep.SITES)
             if target := token_sweep.record_faulty(folder / "target", layout, fault, site, torch.bfloat16, **options):
                 outcomes, result = token_sweep.outcomes(target, reference, fault, site)
-                counts["faulty", *sorted(outcomes)] += 1
+                counts[("faulty", *sorted(outcomes))] += 1
                 if outcomes != {"found"}:
                     print(layout, options, fault, site, result)
     print(*(f"{', '.join(key)}: {count}" for key, count in counts.items()), sep="\n")

@@ -182,7 +182,7 @@ def sketches_of(content: Content, is_heads_first: bool) -> Array:
     sketches = numbers(content.rows) if content.rows is not None else fields.sketch_array(numbers(content))
     if len(shape := content.line.shape) != 4:
         return sketches
-    first, second = np.split(sketches, [shape[0] * shape[1]])
+    first, second = sketches[: shape[0] * shape[1]], sketches[shape[0] * shape[1] :]
     return second.reshape(shape[0], 1, shape[2], -1) if is_heads_first else first.reshape(*shape[:2], 1, -1)
 
 
