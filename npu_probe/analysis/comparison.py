@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from npu_probe.analysis.align.names import MapSource, save_map
+from npu_probe.analysis.align.names import MapSource, ModuleMap, save_map
+from npu_probe.analysis.checkpoints import compare_checkpoints
 from npu_probe.analysis.choice import Wanted, some
 from npu_probe.analysis.explain.across_ranks import Arising, across_ranks
 from npu_probe.analysis.monitored.comparison import compare_monitored
 from npu_probe.analysis.plan import Dump as Dump
-from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan
+from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan, make_tolerance
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options
 from npu_probe.analysis.result import Comparison, Coverage, Culprit
 from npu_probe.analysis.tables.files import Tables, open_tables
@@ -19,6 +20,7 @@ from npu_probe.analysis.totals import Totals
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
+from npu_probe.storage.checkpoints import is_checkpoint
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
@@ -46,6 +48,7 @@ def compare(
 ) -> Comparison:
     """Find where `target` parts from `reference`. Each process holds one step of one rank at a time.
 
+    They may also be two checkpoints: safetensors files, or folders of them.
     `noise` is a second healthy run, the measure of normal variation. `exact` demands equal bits.
     `rtol` is the error that a call or weight may add. `accept` has globs of modules whose differences are known.
     `map` is a file or dict from the target's module paths to the reference's. `write_map` gets those that paired.
@@ -57,11 +60,20 @@ def compare(
     if workers is not None and (type(workers) is not int or workers < 1):
         raise ConfigError(f"`workers` cannot be {workers!r}. Give a whole number from 1 up, or leave it out.")
     chosen = {"steps": steps, "ranks": ranks, "reference_steps": reference_steps, "reference_ranks": reference_ranks}
-    plan = make_plan(target, reference, noise=noise, map=map, exact=exact, rtol=rtol, accept=accept, **chosen)
-    with open_tables(csv, xlsx) as tables:
-        if is_monitored(plan.target):
-            return carry_out_monitored(plan, tables, progress)
-        result = carry_out(plan, tables, workers, progress)
+    result: Comparison
+    if is_checkpoint(target) or is_checkpoint(reference):
+        if given := [
+            name for name, each in {**chosen, "noise": noise, "csv": csv, "xlsx": xlsx}.items() if each is not None
+        ]:
+            raise ConfigError(f"`{given[0]}` is for runs. Leave it out to compare checkpoints.")
+        names = None if map is None else ModuleMap(map)
+        result = compare_checkpoints(target, reference, names, make_tolerance(exact, rtol, accept))
+    else:
+        plan = make_plan(target, reference, noise=noise, map=map, exact=exact, rtol=rtol, accept=accept, **chosen)
+        with open_tables(csv, xlsx) as tables:
+            if is_monitored(plan.target):
+                return carry_out_monitored(plan, tables, progress)
+            result = carry_out(plan, tables, workers, progress)
     if write_map is not None:
         save_map(result.map, Path(write_map))
     return result

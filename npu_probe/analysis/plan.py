@@ -73,15 +73,7 @@ def make_plan(
 ) -> Plan:
     if exact and noise is not None:
         raise ConfigError("`exact` allows no variation, and `noise` allows some. Give only one of them.")
-    if rtol is not None and (exact or type(rtol) not in (int, float) or not 0 < rtol <= LEAST_CEILING):
-        remedy = (
-            "Give only one of them." if exact else f"Give a number above 0 and up to {LEAST_CEILING}, or use `accept`."
-        )
-        raise ConfigError(f"`rtol` cannot be {rtol!r}{' with `exact`' * exact}. {remedy}")
-    try:
-        tolerance = Tolerance(exact, rtol, globs(accept or ()))
-    except ValueError as error:
-        raise ConfigError(f"`accept` cannot be {accept!r}. {error}") from None
+    tolerance = make_tolerance(exact, rtol, accept)
     mine, theirs, healthy = load(target), load(reference), None if noise is None else load(noise)
     if len({run.header().summary_version for run in (mine, theirs, healthy or mine)}) > 1:
         raise DumpError("The dumps define their summaries differently. Record them with one release of npu_probe.")
@@ -93,6 +85,18 @@ def make_plan(
     if healthy is not None:
         _check_noise(healthy, mine, choice)
     return Plan(mine, theirs, choice, healthy, None if map is None else ModuleMap(map), tolerance)
+
+
+def make_tolerance(exact: bool, rtol: float | None, accept: str | Sequence[str] | None) -> Tolerance:
+    if rtol is not None and (exact or type(rtol) not in (int, float) or not 0 < rtol <= LEAST_CEILING):
+        remedy = (
+            "Give only one of them." if exact else f"Give a number above 0 and up to {LEAST_CEILING}, or use `accept`."
+        )
+        raise ConfigError(f"`rtol` cannot be {rtol!r}{' with `exact`' * exact}. {remedy}")
+    try:
+        return Tolerance(exact, rtol, globs(accept or ()))
+    except ValueError as error:
+        raise ConfigError(f"`accept` cannot be {accept!r}. {error}") from None
 
 
 def _noise_rank(noise: Run, rank: int, choice: Choice) -> int:

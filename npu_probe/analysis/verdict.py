@@ -5,9 +5,11 @@ from __future__ import annotations
 import html
 import math
 import re
+from collections import Counter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from npu_probe.analysis.checkpoints import CheckpointComparison
     from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
 
 _MOST_OTHERS, _MOST_FOLLOWED = 4, 15  # lines after the first culprit
@@ -44,6 +46,37 @@ def format_result(result: Comparison) -> str:
     return "\n".join(lines)
 
 
+def format_checkpoints(result: CheckpointComparison) -> str:
+    """Tensors that differ only in their layer's number share a line, with the largest error among them."""
+    counts = Counter(pair.outcome for pair in result.tensors)
+    found = [
+        f"{counts[key]:,} {word}" for key, word in (("differs", "differing"), ("missing", "missing")) if counts[key]
+    ]
+    text = f"of {len(result.tensors):,} tensors, {' and '.join(found)}" if found else headline(result)
+    if result.verdict == "rounding":
+        text = f"the tensors differ by no more than is allowed (at most {format_error(result.largest_error)})"
+    kinds: dict[tuple[str, ...], list[tuple[str, float]]] = {}
+    for pair in sorted(result.tensors, key=lambda pair: -pair.error):
+        names = " and ".join(dict.fromkeys(filter(None, (pair.target, pair.reference))))
+        is_fine = pair.outcome in ("equal", "rounding")
+        if not is_fine or pair.target != pair.reference or pair.detail:
+            label = ("moved" if pair.detail else "renamed") if is_fine else pair.outcome
+            kinds.setdefault((label, _without_numbers(names), pair.detail), []).append((names, pair.error))
+    lines, shown = [f"{result.verdict.upper()}: {text}"], Counter[str]()
+    for (label, kind, detail), members in sorted(
+        kinds.items(), key=lambda each: each[0][0] not in ("differs", "missing")
+    ):
+        shown[label] += 1
+        what = members[0][0] if len(members) == 1 else f"{kind}, {len(members):,} times"
+        facts = ", ".join(filter(None, (format_error(members[0][1]) * (0 < members[0][1] < math.inf), detail)))
+        lines += [f"  {label:9} {what}{': ' * bool(facts)}{facts}"] * (shown[label] <= _MOST_FOLLOWED)
+    lines += [f"  {label:9} more; --json lists them all" for label, count in shown.items() if count > _MOST_FOLLOWED]
+    lines.append(f"  paired    {result.coverage.paired:,} of {result.coverage.total:,} tensors in the two checkpoints")
+    return "\n".join(
+        [*lines, *(f"  gap       {gap}" for gap in result.gaps), *(f"  note      {n}" for n in result.notes)]
+    )
+
+
 def _by_kind(culprits: list[Culprit]) -> list[list[Culprit]]:
     """Those that differ only in the numbers in their paths stand together."""
     kinds: dict[object, list[Culprit]] = {}
@@ -78,7 +111,7 @@ def format_ranking(result: Comparison) -> str:
 
 def format_html(result: Comparison) -> str:
     """For a notebook."""
-    first, _, rest = (html.escape(each) for each in format_result(result).partition("\n"))
+    first, _, rest = (html.escape(each) for each in str(result).partition("\n"))
     ranking = f"<details><summary>Ranking</summary><pre>{html.escape(format_ranking(result))}</pre></details>"
     return f'<strong>{first}</strong><pre style="white-space: pre-wrap">{rest}</pre>{ranking}'
 

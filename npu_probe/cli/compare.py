@@ -43,7 +43,7 @@ def comparison_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 @click.option("--workers", type=click.IntRange(1), help="Processes that share the ranks. By default, as many as pay.")
 def compare(target: str, reference: str, as_json: bool, ranking: bool, **flags: Any) -> None:
-    """Name the call at which TARGET parts from REFERENCE.
+    """Name the call at which TARGET parts from REFERENCE, or the tensors in which two checkpoints differ.
 
     Exits 0 if the runs are identical or differ by rounding, 1 if they diverge, and 2 if it cannot tell.
     """

@@ -30,6 +30,7 @@ HISTOGRAM_BINS, HISTOGRAM_LIMIT = 64, 2.0  # equal bins from minus the limit to 
 WATCH, STAGE, KERNEL = "watch", "stage", "kernel"  # flags
 FOLLOWING = "following"  # the flag of a follower's marks, which are records with no values and one of these names:
 FOLLOWS, DREW = "follows", "drew"  # the step follows the run `leader`; random numbers were drawn, and not followed
+TOOK = "took"  # the leader is a port, and a call lists what it took
 BOUNDARY = "boundary."  # with its position, the path of a kernel's argument that no stage uses
 AFTER_LAUNCH = "after."  # with its name, the path of a kernel's input that was read again
 WRITTEN_PART = "written"  # the path of the output that holds just the elements that an indexed write has written

@@ -12,5 +12,7 @@ def without_marks(view: View) -> View:
     marks = [record for record in view.records if fmt.FOLLOWING in record.line.flags]
     leader = next((str(mark.arguments.get("leader")) for mark in marks if mark.op == fmt.FOLLOWS), "")
     drew = frozenset(mark.parent.name if mark.parent else mark.root for mark in marks if mark.op == fmt.DREW)
+    lists = [mark.arguments for mark in marks if mark.op == fmt.TOOK]
+    took = {(each["module"], each["call"]): each for each in lists if each}
     others = [record for record in view.records if fmt.FOLLOWING not in record.line.flags]
-    return replace(view, records=others, marks=Marks(leader, drew))
+    return replace(view, records=others, marks=Marks(leader, drew, took if lists else None))

@@ -15,7 +15,7 @@ from npu_probe.analysis.align.view import View, at_path
 from npu_probe.analysis.calls import is_update
 from npu_probe.config.files import SUFFIXES, read_mapping
 from npu_probe.errors import ConfigError
-from npu_probe.layouts.ports.links import Fusion, kind_of, numbers_in
+from npu_probe.layouts.ports.weights import Fusion, kind_of, numbers_in
 from npu_probe.storage.records import Value
 
 MapSource = str | os.PathLike[str] | Mapping[str, str | Sequence[str]]

@@ -22,6 +22,9 @@ class Marks(NamedTuple):
 
     leader: str  # the id of the run that it followed
     drew: frozenset[str | int | None]  # calls that drew random numbers of their own; root calls that came after draws
+    # If it followed a port: by module and call, the paths of the inputs, results and gradients that it took.
+    took: Mapping[tuple[str, int | None], Mapping[str, list[str]]] | None = None
+    taken: frozenset[Value] | None = None  # all that it took, once a port's records have been rewritten
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from npu_probe.analysis.result import Culprit
-from npu_probe.layouts.ports.links import Link
+from npu_probe.layouts.ports.weights import Link
 from npu_probe.storage.records import Content
 
 

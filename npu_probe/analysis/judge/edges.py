@@ -40,6 +40,8 @@ def judge_edge(
     ):
         return _judge(state, maker, call, value, other, is_taken=False)
     flow = _judge(state, maker, call, value, other, is_taken=True)
+    if flow.suspect is not None:  # held at an edge that was not followed, and no later one can tell now
+        state.report(flow.suspect)
     if maker.pair is None and is_discrete(value.dtype):
         state.drift.tokens[value.path] = (value if following.follower else other).content
     if flow.flip is not None and flow.error and is_discrete(value.dtype):

@@ -21,6 +21,8 @@ class Following:
         """Whether the follower had the leader's record of this module call before it."""
         a, b = pair.target, pair.reference
         is_same_step = a.step == b.step or self.is_by_token
+        if self.marks.taken is not None:
+            return can_be_followed(a) and can_be_followed(b) and is_same_step
         if not (can_be_followed(a) and can_be_followed(b) and a.line.module == b.line.module and is_same_step):
             return False
         is_numbered_alike = a.line.phase == "forward" and not (a.recomputed or b.recomputed)
@@ -29,6 +31,8 @@ class Following:
     def takes(self, pair: Pair, value: Value, other: Value, is_result: bool) -> bool:
         """Whether the follower went on with the leader's value at this edge of a call that it `covers`."""
         own, leader = (other, value) if self.follower else (value, other)
+        if self.marks.taken is not None and (self.marks.took is not None or pair.target.phase != "optimizer"):
+            return own in self.marks.taken
         if own.path != leader.path or own.shard is not None or not is_followed(leader, own.shape, own.dtype):
             return False
         if is_stage(pair.target):

@@ -5,85 +5,19 @@ numbers in the paths say which do, and the order of execution places what is lef
 wrong layer, or not at all, is linked with the one that it should have been, and then differs from it.
 """
 
-import enum
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from rapidfuzz.distance import Prefix
 
 from npu_probe.layouts.ports.cuts import Cut, row_width, unused_rows
-from npu_probe.layouts.ports.search import RowSearch, are_equal, equal_pairs, have_equal_statistics
+from npu_probe.layouts.ports.search import RowSearch, are_equal, equal_pairs, have_equal_statistics, is_constant
+from npu_probe.layouts.ports.weights import Basis, Fusion, Link, Weight, kind_of, numbered, numbers_in
 from npu_probe.layouts.sequences import align
 from npu_probe.storage.records import Content
-
-Key = tuple[str, str]  # a module, and a parameter's path from there
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
-
-
-def kind_of(path: str) -> str:
-    """The path with `*` for each number."""
-    return _NUMBER.sub("*", path)
-
-
-def numbers_in(path: str) -> tuple[int, ...]:
-    return tuple(map(int, _NUMBER.findall(path)))
-
-
-@dataclass(frozen=True, eq=False)
-class Weight:
-    """A parameter as one module uses it. A tied one has several such uses."""
-
-    module: str
-    path: str
-    name: str  # the parameter's own
-    content: Content
-    given: Hashable = None  # the module's input, which it shares with those that it could be fused with
-    is_seen: bool = True  # or else only its gradient is, which `content` then holds
-
-    @property
-    def key(self) -> Key:
-        return self.module, self.path
-
-    @property
-    def place(self) -> str:
-        return f"{self.module}.{self.path}".lstrip(".")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.content.line.shape
-
-    @property
-    def is_matrix(self) -> bool:
-        return sum(size > 1 for size in self.shape) > 1
-
-
-class Basis(enum.Enum):
-    """What a link rests on."""
-
-    CONTENT = enum.auto()
-    NAME = enum.auto()
-    ORDER = enum.auto()
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """Two weights that are the same, or of which one is `cut` from the other."""
-
-    part: Weight
-    whole: Weight
-    side: int  # of the whole: 0 for the first run, 1 for the second
-    basis: Basis
-    cut: Cut | None = None
-
-    def of(self, side: int) -> Weight:
-        return self.whole if side == self.side else self.part
-
-
-Fusion = tuple[int, str, Sequence[str]]  # a side, its module, and the other side's modules that it stands for
 
 
 def link_weights(
@@ -96,19 +30,37 @@ def link_weights(
     """Give each side in the order of execution. The `pinned` modules are linked by name, whatever they hold."""
     linker = _Linker(first, second)
     linker.keep(known)
-    if linker.free(0) and linker.free(1):
+    if linker.free(0) or linker.free(1):
         for fusion in fusions:
             linker.link_declared(*fusion)
         linker.link_namesakes(set(pinned))
         linker.link_by_content()
+        linker.link_by_kind()
         linker.fill_wholes()
         linker.link_by_order()
         linker.link_vectors()
     return linker.links
 
 
+def link_unordered(
+    first: Sequence[Weight], second: Sequence[Weight], pinned: Iterable[str] = (), fusions: Iterable[Fusion] = ()
+) -> list[Link]:
+    """For checkpoints, which have no order of execution. What is left pairs by its name."""
+    linker = _Linker(first, second)
+    for fusion in fusions:
+        linker.link_declared(*fusion)
+    linker.link_namesakes(set(pinned))
+    linker.link_by_content()
+    linker.link_by_kind()
+    linker.fill_wholes()
+    linker.link_namesakes({weight.module for weight in first})
+    linker.link_vectors()
+    linker.link_constants()
+    return linker.links
+
+
 def link_by_content(first: Sequence[Weight], second: Sequence[Weight]) -> list[Link]:
-    """Only the links that need no order of execution."""
+    """Only the links that rest on names or content, which any other way of linking finds too."""
     linker = _Linker(first, second)
     linker.link_namesakes(set())
     linker.link_by_content()
@@ -210,10 +162,39 @@ class _Linker:
             links.sort(key=lambda link: (numbers_in(link.whole.place), link.cut.rows[0] if link.cut else 0))
             self._add(replace(link, part=part) for link, part in zip(links, parts, strict=True))
 
+    def link_by_kind(self) -> None:
+        """Links a layer's weights as those of another layer are, where both sides number their layers alike."""
+        models: dict[tuple[int, str], dict[Weight, list[Link]]] = defaultdict(lambda: defaultdict(list))
+        for link in self.links:
+            models[link.side, kind_of(link.whole.place)][link.whole].append(link)
+        free = [{weight.place: weight for weight in self.free(side, leading=True)} for side in (0, 1)]
+        for side in (0, 1):
+            for whole in (each for each in free[side].values() if each not in self._linked):
+                numbers = numbers_in(whole.place)
+                for link in next(iter(models[side, kind_of(whole.place)].values()), []):
+                    own = numbers_in(link.part.place)
+                    part = free[1 - side].get(numbered(link.part.place, (*numbers, *own[len(numbers) :])))
+                    is_alike = part and (part.shape, whole.shape) == (link.part.shape, link.whole.shape)
+                    if (
+                        part
+                        and is_alike
+                        and part not in self._linked
+                        and own[: len(numbers)] == numbers_in(link.whole.place)
+                    ):
+                        self._add([replace(link, part=part, whole=whole, basis=Basis.ORDER)])
+
+    def link_constants(self) -> None:
+        """Those that hold one number, as new norms do, pair with their like in the same layer."""
+        groups: dict[Hashable, tuple[list[Weight], list[Weight]]] = defaultdict(lambda: ([], []))
+        for side in (0, 1):
+            for weight in (each for each in self.free(side) if is_constant(each.content)):
+                groups[numbers_in(weight.place), weight.shape, weight.content.summary.min][side].append(weight)
+        self._add(Link(a, b, 1, Basis.ORDER) for group in groups.values() for a, b in zip(*group, strict=False))
+
     # By order
 
     def fill_wholes(self) -> None:
-        """Rows of a fused weight that are nobody's belong to the neighbours of its other parts."""
+        """Unused rows of a fused weight belong to a neighbour of its parts: a wrong one, or an expert that was idle."""
         wholes: dict[Weight, list[Link]] = defaultdict(list)
         for link in self.links:
             wholes[link.whole] += [link] if link.cut and link.whole.is_matrix else []
@@ -231,9 +212,11 @@ class _Linker:
                 is_near = part.place.split(".")[: len(scope)] == scope
                 has_width = row_width(part.shape, cuts[0].transposes_part) == cuts[0].width
                 if fits and is_near and has_width and count <= len(unused) and part not in self._linked:
-                    cut = replace(cuts[0], part=part.shape, rows=unused[:count])
+                    found = (cut.rows for _, _, cut in self._rows.cuts([part.content], [whole.content]))
+                    rows = next((each for each in found if len(each) == count and np.isin(each, unused).all()), None)
+                    cut = replace(cuts[0], part=part.shape, rows=unused[:count] if rows is None else rows)
                     self._add([Link(part, whole, links[0].side, Basis.ORDER, cut)])
-                    unused = unused[count:]
+                    unused = np.setdiff1d(unused, cut.rows)
 
     def link_by_order(self) -> None:
         """Links what has the same size and the same place among the linked weights."""
@@ -291,6 +274,7 @@ class _Linker:
                 [w for w in self._siblings[side, _owner(weight)] if w not in self._leading]
                 for side, weight in ((1 - link.side, link.part), (link.side, link.whole))
             )
+            parts.sort(key=lambda part: all(part.path != whole.path for whole in wholes))
             for part in (each for each in parts if each not in self._linked):
                 open_ = [whole for whole in wholes if whole not in self._linked or whole in cut_up]
                 open_.sort(key=lambda w: (w.path != part.path, -Prefix.similarity(w.path, link.whole.path)))

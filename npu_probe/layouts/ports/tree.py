@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from npu_probe.layouts.ports.links import Weight
+from npu_probe.layouts.ports.weights import Weight
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content, Record, Value

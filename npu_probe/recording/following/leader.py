@@ -15,6 +15,7 @@ class LeaderStep:
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = list(records)
+        self.is_of_port = False  # its weights have been given the follower's names
         self._calls: dict[tuple[str, int | None], Record] = {}  # by path and number
         self._in_root: dict[tuple[int | None, str], list[Record]] = defaultdict(list)
         self._draws: dict[Record | None, list[Record]] = defaultdict(list)

@@ -1,5 +1,6 @@
 """Rewrites the backward records of a port and its original, by the edges that were chosen for their forward calls."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +9,12 @@ from npu_probe.analysis.align.ported.modules import Trees
 from npu_probe.analysis.align.ported.parameters import Parameters, is_measurable
 from npu_probe.layouts.copies import copy_of
 from npu_probe.layouts.ports.cuts import joined_results, unused_rows
-from npu_probe.layouts.ports.links import Link
 from npu_probe.layouts.ports.tree import activations
+from npu_probe.layouts.ports.weights import Link
 from npu_probe.storage.records import Content, Record, Value
 
-_Found = list[list[Content]]  # on each side
+_Values = list[list[Value]]  # on each side
+_Found = list[list[Content]]
 
 
 class Backward:
@@ -55,12 +57,14 @@ class Backward:
         results = [edge for edge in calls.results if not edge.is_convention]
         handed_on = [edge for edge in results if any(term.is_handed_on for term in edge.terms)]
         for edge in (each for each in results if each not in handed_on):
-            self._add(calls, edge, _found(_last_terms(calls, edge), [record.inputs for record in records]), given)
+            sources = _at([term.paths for term in edge.terms], [record.inputs for record in records])
+            self._add(calls, edge, sources, self._of_sum(_distinct(sources)), given)
         for edge in (each for each in calls.inputs if not (each.is_convention or is_part)):
-            found = _found([term.paths for term in edge.terms], [record.outputs for record in records])
+            sources = _at([term.paths for term in edge.terms], [record.outputs for record in records])
+            found = _distinct(sources)
             if handed_on and all(found) and any(term.form is Form.SUM for term in edge.terms):
                 found = self._with_residual(calls, handed_on[0], records, number, found)
-            self._add(calls, edge, found, made)
+            self._add(calls, edge, sources, found, made)
         for link in links:
             for side, record in enumerate(records):
                 value = value_at(record.outputs, link.of(side).path)
@@ -71,16 +75,25 @@ class Backward:
         for side, record in enumerate(records):
             record.inputs, record.outputs = given[side], made[side] + [v for v in record.outputs if v.written]
 
-    def _add(self, calls: Calls, edge: Edge, found: _Found, into: list[list[Value]]) -> None:
+    def _add(self, calls: Calls, edge: Edge, sources: _Values, found: _Found, into: _Values) -> None:
         """Each term of a sum has the sum's gradient. One that only one side has stays, and is the judge's to find."""
         if not all(found):
             for side in (0, 1):
                 into[side] += [_gradient(edge.path, content) for content in found[side][:1]]
+                self._edges.taken.carry(sources[side], into[side][-1:] * bool(found[side]))
             return
         for number in range(max(map(len, found))):
             contents = self._edges.alike(calls, edge, *([each[min(number, len(each) - 1)]] for each in found))
             for side in (0, 1):
                 into[side].append(_gradient(edge.path + " (other term)" * number, contents[side]))
+                self._edges.taken.carry(sources[side], into[side][-1:])
+
+    def _of_sum(self, found: _Found) -> _Found:
+        """A block may compute one term of its result from the other, whose gradient then holds more than the sum's."""
+        if max(map(len, found)) < 2 or not all(found):
+            return found
+        pairs = itertools.product(*found)
+        return [[content] for content in min(pairs, key=lambda pair: self._edges.apart(*pair))]
 
     def _with_residual(self, calls: Calls, edge: Edge, records: Sequence[Record], number: int, found: _Found) -> _Found:
         """A norm that hands its sum on also passes that sum's gradient back, so the plain norm's gets it added."""
@@ -131,21 +144,17 @@ class Backward:
                     [_gradient("output", content)],
                     [_gradient(first.inputs[0].path, made[own])],
                 )
+                sources = [record.inputs[0] for record in ([whole] if own == side else records)]
+                self._edges.taken.carry(sources, joined.inputs)
                 yield anchor, joined
 
 
-def _last_terms(calls: Calls, edge: Edge) -> list[tuple[str, ...]]:
-    """A block may compute one term of its result from the other, whose gradient then holds more than the sum's."""
-    found = (
-        [v for v in call.outputs if v.path in term.paths] for call, term in zip(calls.records, edge.terms, strict=True)
-    )
-    return [(max(values, key=lambda value: value.id).path,) if values else () for values in found]
+def _at(paths: list[tuple[str, ...]], values: _Values) -> _Values:
+    return [[v for path in own if (v := value_at(side, path))] for side, own in zip(values, paths, strict=True)]
 
 
-def _found(paths: list[tuple[str, ...]], values: list[list[Value]]) -> _Found:
-    """The gradients of an edge's terms on each side, and equal ones once."""
-    sides = ([value_at(side, path) for path in own] for side, own in zip(values, paths, strict=True))
-    return [list({value.fingerprint or value: value.content for value in side if value}.values()) for side in sides]
+def _distinct(values: _Values) -> _Found:
+    return [list({value.fingerprint or value: value.content for value in side}.values()) for side in values]
 
 
 def _gradient(path: str, content: Content) -> Value:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from npu_probe.analysis.align.ported.edges import SAMPLES, Calls, Edge, Edges
 from npu_probe.analysis.thresholds import FORWARD_MARGIN
-from npu_probe.layouts.ports.links import kind_of
+from npu_probe.layouts.ports.weights import kind_of
 from npu_probe.numerics.dtypes import UNITS, is_discrete
 from npu_probe.storage.records import Record
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from npu_probe.analysis.align.ported.taken import Taken
 from npu_probe.analysis.distance import Distances
 from npu_probe.analysis.thresholds import LEAST_CEILING
 from npu_probe.layouts.ports.cuts import Cut, Cutter, channel_axis
@@ -70,6 +71,11 @@ class Calls:
     def is_root(self) -> bool:
         return self.records[0].parent is None and self.records[1].parent is None
 
+    def sources(self, edge: Edge, side: int) -> list[Value | None]:
+        record, term = self.records[side], edge.terms[side]
+        values = record.outputs if edge.is_result and not term.is_handed_on else record.inputs
+        return [value_at(values, path) for path in term.paths]
+
     def values(self, side: int, are_results: bool) -> list[Value]:
         record = self.records[side]
         return activations(record.outputs if are_results else record.inputs, are_results)
@@ -78,7 +84,8 @@ class Calls:
 class Edges:
     """Chooses edges, and makes their values."""
 
-    def __init__(self, cutter: Cutter) -> None:
+    def __init__(self, cutter: Cutter, taken: Taken) -> None:
+        self.taken = taken
         self.forms, self._cutter, self._distances = Forms(), cutter, Distances()
 
     def choose(self, samples: Sequence[Calls], are_results: bool) -> list[Edge]:
@@ -97,15 +104,15 @@ class Edges:
 
     def error(self, calls: Calls, edge: Edge) -> float:
         found = self.contents(calls, edge)
-        distance = self._distances.between(*found) if found else None
+        return self.apart(*found) if found else math.inf
+
+    def apart(self, mine: Content, theirs: Content) -> float:
+        distance = self._distances.between(mine, theirs)
         return math.inf if distance is None else distance.symmetric
 
     def contents(self, calls: Calls, edge: Edge) -> tuple[Content, Content] | None:
         """The edge's values in the target's shape. None if these calls lack one."""
-        found = []
-        for record, term in zip(calls.records, edge.terms, strict=True):
-            values = record.outputs if edge.is_result and not term.is_handed_on else record.inputs
-            found.append([value.content for path in term.paths if (value := value_at(values, path))])
+        found = [[value.content for value in calls.sources(edge, side) if value] for side in (0, 1)]
         is_whole = all(len(each) == len(term.paths) for each, term in zip(found, edge.terms, strict=True))
         return self.alike(calls, edge, found[0], found[1]) if is_whole else None
 

@@ -11,14 +11,16 @@ from npu_probe.analysis.align.ported.modules import Trees, pair_modules
 from npu_probe.analysis.align.ported.parameters import Parameters, is_measurable
 from npu_probe.analysis.align.ported.renaming import renamed
 from npu_probe.analysis.align.ported.suspects import Suspects, find_suspects
+from npu_probe.analysis.align.ported.taken import Taken
 from npu_probe.analysis.align.ported.twins import Twins
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.calls import in_graph
 from npu_probe.layouts.ports.cuts import Cutter
 from npu_probe.layouts.ports.forms import is_flattened
-from npu_probe.layouts.ports.links import Basis, Link, kind_of, link_weights
+from npu_probe.layouts.ports.links import link_weights
 from npu_probe.layouts.ports.search import are_equal, have_equal_statistics
 from npu_probe.layouts.ports.tree import Tree, activations, has_residual, is_forward_call, own_parameters
+from npu_probe.layouts.ports.weights import Basis, Link, kind_of
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.records import Record
 
@@ -45,7 +47,8 @@ def match_port(target: View, reference: View, given: ModuleMap | None = None, kn
     if not (mine and theirs) or any(in_graph(call) for side in (mine, theirs) for call in side.values()):
         return Matched(*views, known)
     fusions = given.fusions(mine, {call.line.module: path for path, call in theirs.items()}) if given else []
-    is_port = bool(known or fusions) or _differ_in_edges(mine, theirs, given is not None)
+    is_port = bool(known or fusions) or any(view.marks and view.marks.took is not None for view in views)
+    is_port = is_port or _differ_in_edges(mine, theirs, given is not None)
     if not (is_port or _differ_in_weights(mine, theirs, any(view.assemblies for view in views))):
         return Matched(*views)
     copies = target.copied(), reference.copied()
@@ -103,8 +106,9 @@ def _fit(link: Link, links: Sequence[Link]) -> bool:
 def _as_twins(
     views: tuple[View, View], trees: Trees, links: list[Link], pinned: set[str], known: Sequence[Link]
 ) -> Matched:
+    taken = Taken(views)
     cutter, old = Cutter(), {(link.of(0).key, link.of(1).key) for link in known}
-    edges, parameters = Edges(cutter), Parameters(links, [tree.weights for tree in trees], cutter)
+    edges, parameters = Edges(cutter, taken), Parameters(links, [tree.weights for tree in trees], cutter)
     partners = pair_modules(trees, links, pinned, edges)
     new = {link for link in links if (link.of(0).key, link.of(1).key) not in old}
     suspects = find_suspects(trees, links, partners, new)
@@ -118,6 +122,8 @@ def _as_twins(
         )
     if unchecked := twins.unchecked_gradients():
         gaps.append(f"The gradient or update of {notes.some_kinds(unchecked)} could not be compared. {_REMEDY}")
+    if lost := taken.finish():
+        gaps.append(f"{notes.some_kinds(lost)} took values that were not compared. Record it without --follow.")
     whole = {link.of(0): link.of(1) for link in links if link.cut is None}
     has_same_parameters = [whole.get(weight) for weight in trees[0].weights] == trees[1].weights
     mine, theirs = renamed(twins, trees, partners, has_same_parameters)
@@ -125,6 +131,10 @@ def _as_twins(
     target = replace(views[0].noting(*said), records=mine, gaps=(*views[0].gaps, *gaps))
     reference = replace(
         views[1], records=theirs, rename=lambda name: parameters.renamed.get(rename(name), rename(name))
+    )
+    target, reference = (
+        replace(view, marks=view.marks._replace(taken=frozenset(taken.values))) if view.marks else view
+        for view in (target, reference)
     )
     current = {(link.of(0).key, link.of(1).key) for link in links}
     kept = [*links, *(link for link in known if (link.of(0).key, link.of(1).key) not in current)]

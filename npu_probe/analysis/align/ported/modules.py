@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from npu_probe.analysis.align.ported.edges import SAMPLES, Calls, Edges
 from npu_probe.layouts.ports.cuts import channel_axis
-from npu_probe.layouts.ports.links import Link, kind_of
 from npu_probe.layouts.ports.tree import Tree, activations, own_parameters
+from npu_probe.layouts.ports.weights import Link, kind_of
 from npu_probe.layouts.sequences import align
 from npu_probe.storage.records import Record
 

@@ -6,7 +6,7 @@ from rapidfuzz.distance import Prefix
 
 from npu_probe.analysis.align.ported.modules import Partners, Trees
 from npu_probe.analysis.align.ported.twins import Twins
-from npu_probe.layouts.ports.links import kind_of
+from npu_probe.layouts.ports.weights import kind_of
 
 Names = dict[str, str | list[str]]
 _MOST_NAMED = 4

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from npu_probe.layouts.derived import summarised
 from npu_probe.layouts.ports.cuts import Cut, Cutter, unused_rows
-from npu_probe.layouts.ports.links import Link, Weight
+from npu_probe.layouts.ports.weights import Link, Weight
 from npu_probe.storage.records import Content, Value
 from npu_probe.summary.model import Summary
 

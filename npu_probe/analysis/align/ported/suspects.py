@@ -14,8 +14,8 @@ from npu_probe.analysis.align.ported.parameters import is_measurable, whole_name
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.thresholds import LEFTOVERS
 from npu_probe.layouts.ports.cuts import unused_rows
-from npu_probe.layouts.ports.links import Link, Weight, kind_of, numbers_in
 from npu_probe.layouts.ports.search import have_equal_statistics
+from npu_probe.layouts.ports.weights import Link, Weight, kind_of, numbers_in
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.storage.records import Record
 
@@ -110,7 +110,8 @@ def find_suspects(trees: Trees, links: Sequence[Link], partners: Partners, new: 
                 found.append(suspect(parts[0], "weight", detail, None))
             continue
         stored = sorted(parts, key=lambda link: link.cut.rows[0] if link.cut else 0)
-        habit = kind_of(whole.place), *(kind_of(link.part.place) for link in stored), all(c.is_range for c in cuts)
+        kinds = dict.fromkeys(kind_of(link.part.place) for link in stored)
+        habit = kind_of(whole.place), *kinds, all(cut.is_range for cut in cuts)
         is_usual = usual.setdefault(kind_of(whole.place), habit) == habit
         if stored != parts or not is_usual:
             first = next((a for a, b in zip(parts, stored, strict=True) if a is not b), parts[0])

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from npu_probe.analysis.align.ported.backward import Backward
 from npu_probe.analysis.align.ported.conventions import choose_edges
-from npu_probe.analysis.align.ported.edges import Calls, Edge, Edges, value_at
+from npu_probe.analysis.align.ported.edges import Calls, Edge, Edges
 from npu_probe.analysis.align.ported.modules import Fused, Partners, Trees
 from npu_probe.analysis.align.ported.parameters import Parameters, is_measurable
 from npu_probe.analysis.align.ported.routing import Routers
 from npu_probe.analysis.calls import is_update
 from npu_probe.layouts.copies import copy_of
-from npu_probe.layouts.ports.links import Link
 from npu_probe.layouts.ports.tree import activations
+from npu_probe.layouts.ports.weights import Link
 from npu_probe.layouts.sequences import align
 from npu_probe.storage.records import Record, Value
 
@@ -107,7 +107,7 @@ class Twins:
     def _rewrite(self, calls: Calls) -> None:
         mine, theirs = calls.records
         links = self._links[mine.module, theirs.module]
-        before = [[(v.path, v.content) for v in (*record.inputs, *record.outputs)] for record in calls.records]
+        before = [{v.content for v in (*record.inputs, *record.outputs)} for record in calls.records]
         self._replaced |= {record: [] for record in self.backward.rewrite(calls, links, calls in self.parts)}
         inputs, results = self._activations(calls, calls.inputs), self._activations(calls, calls.results)
         used = [{path for edge in calls.inputs for path in edge.terms[0].paths}]
@@ -119,7 +119,7 @@ class Twins:
         constants = self._constants(calls, links)
         for side, record in enumerate(calls.records):
             record.inputs, record.outputs = inputs[side] + constants[side], results[side]
-            if {c for _, c in before[side]} != {v.content for v in (*record.inputs, *record.outputs)}:
+            if before[side] != {v.content for v in (*record.inputs, *record.outputs)}:
                 self.changed.add(record)
         # A number of heads tells the judge that this is attention, whichever side has it.
         mine.line.arguments = theirs.line.arguments | mine.line.arguments
@@ -137,10 +137,11 @@ class Twins:
             if edge.is_convention:
                 unknown = (self._edges.forms.unknown(each, contents[0].line.shape) for each in contents)
                 contents = next(unknown), next(unknown)
-            path = edge.path
-            for side, record in enumerate(calls.records):
-                given = None if edge.is_result else value_at(record.inputs, edge.terms[side].paths[0])
-                found[side].append(Value(path, contents[side], "activation", bool(given and given.written)))
+            for side in (0, 1):
+                sources = calls.sources(edge, side)
+                is_written = not edge.is_result and any(value and value.written for value in sources)
+                found[side].append(Value(edge.path, contents[side], "activation", is_written))
+                self._edges.taken.carry(sources, [] if edge.is_convention else found[side][-1:])
         return found
 
     def _constants(self, calls: Calls, links: Sequence[Link]) -> _Values:
