@@ -24,6 +24,7 @@ from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.recording.following import swaps
 from npu_probe.recording.following.edges import Crossed, FollowedCall
 from npu_probe.recording.following.follower import Follower
+from npu_probe.recording.following.tokens import TokenLeader
 from npu_probe.recording.naming import innermost, positional_names
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
@@ -59,6 +60,7 @@ class Port:
             leader.is_of_port = True
             leader.weights = self._weights(Tree(leader.records))
             leader.updates.clear()  # each run keeps to its own
+        if self.is_active:
             self._follower.mark(fmt.TOOK, None)
 
     def _link(self, model: nn.Module, tree: Tree) -> list[Link]:
@@ -112,6 +114,11 @@ class Port:
 
     def call(self, module: nn.Module, path: str, crossed: Crossed, find: _Find) -> "PortedCall | None":
         """For the call that is about to be made, if `find` gives the leader's for each module that it stands for."""
+        if isinstance(self._follower.leader(), TokenLeader):
+            self._follower.say(
+                "port", "The followed run is a port with its tokens in other calls, and was not followed."
+            )
+            return None
         own = self._links.get(path, [])
         links = [link for link in own if link.part.is_matrix] or own[:1]
         modules = list(dict.fromkeys(link.of(1).module for link in links))
