@@ -28,6 +28,7 @@ from npu_probe.analysis.judge.stray_writes import stray_writes
 from npu_probe.analysis.measure.measured import Measured, measure, measure_noise
 from npu_probe.analysis.result import Coverage, Culprit, TokenScore
 from npu_probe.storage.format import FORMAT_NAME
+from npu_probe.storage.records import Record
 
 _DRAWN_NOTE = "What the runs computed outside the model from random numbers differs, and was not judged."
 
@@ -149,7 +150,10 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     result.gaps += dict.fromkeys(gap for view in views for gap in view.gaps)
     for side, record in unchecked[:1]:
         paired = {(pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values()}
-        if not ({record, record.parent} & paired and (judgement.findings or judgement.doubts)):
+        outer: Record | None = record
+        while outer is not None and outer not in paired:
+            outer = outer.parent
+        if not (outer is not None and (judgement.findings or judgement.doubts)):
             result.unchecked = gaps.of_call(record, views[side], ("target", "reference")[side], record in paired)
     result.notes = list(dict.fromkeys(note for view in views for note in view.notes))
     if all(view.header.format == FORMAT_NAME for view in views):  # the advice is to capture both again

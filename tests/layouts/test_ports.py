@@ -212,6 +212,14 @@ def test_the_same_model_on_flattened_tokens(record):
     assert npu_probe.compare(turned, full).verdict == "diverged"
 
 
+def test_a_port_must_give_its_tokens_in_the_order_in_which_it_got_them(both_orders):
+    models = ports.models("serving")
+    models.port.register_forward_hook(
+        lambda _, given, result: result.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+    )
+    assert first(both_orders(models)) == ["", ""]
+
+
 @pytest.mark.parametrize("suffix", ["yaml", "json", "toml"])
 def test_the_written_map_gives_the_same_answer(record, tmp_path, suffix):
     models, places, _ = with_bug("kv_order", torch.float32)

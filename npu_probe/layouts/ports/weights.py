@@ -73,5 +73,10 @@ class Link:
     basis: Basis
     cut: Cut | None = None
 
+    @property
+    def keys(self) -> tuple[Key, Key]:
+        """What it is known by from one step to the next."""
+        return self.of(0).key, self.of(1).key
+
     def of(self, side: int) -> Weight:
         return self.whole if side == self.side else self.part

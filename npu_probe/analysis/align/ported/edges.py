@@ -148,6 +148,8 @@ class Edges:
                 for a, b, other in _sums(sides[side], sides[1 - side]):
                     yield edge(side, Term((a.path, b.path), Form.SUM), other)
         pairs = sorted(itertools.product(*map(enumerate, sides)), key=lambda pair: pair[0][1].path != pair[1][1].path)
+        # A model must give its results in the order of what it was given.
+        may_swap = not (calls.is_root and are_results) or any(Form.SWAPPED in _forms(each) for each in calls.inputs)
         names = [{value.path for value in side} for side in sides]
         for (i, a), (j, b) in pairs:
             has_namesake = a.path in names[1] or b.path in names[0]
@@ -162,13 +164,15 @@ class Edges:
                 side = int(len(b.shape) > 2)
                 turned, other = (a, b)[side], (a, b)[1 - side]
                 options = [edge(0, Term((a.path,)), b)]
-                if len(turned.shape) > 2 and 1 not in turned.shape[:2] and _may_be_swapped(turned.shape, other.shape):
+                if may_swap and _may_be_swapped(turned.shape, other.shape):
                     is_sure = len(a.shape) == len(b.shape) and a.shape != b.shape
                     options.insert(not is_sure, edge(side, Term((turned.path,), Form.SWAPPED), other))
                 yield from options
 
 
 def _may_be_swapped(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    if len(shape) < 3 or 1 in shape[:2]:
+        return False
     return other == (shape[1], shape[0], *shape[2:]) or is_flattened(shape, other)
 
 

@@ -8,7 +8,7 @@ from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.align.ported import notes
 from npu_probe.analysis.align.ported.edges import Edges
 from npu_probe.analysis.align.ported.modules import Trees, pair_modules
-from npu_probe.analysis.align.ported.parameters import Parameters, is_measurable
+from npu_probe.analysis.align.ported.parameters import Parameters
 from npu_probe.analysis.align.ported.renaming import renamed
 from npu_probe.analysis.align.ported.suspects import Suspects, find_suspects
 from npu_probe.analysis.align.ported.taken import Taken
@@ -24,7 +24,6 @@ from npu_probe.layouts.ports.weights import Basis, Link, kind_of
 from npu_probe.storage.format import FORMAT_NAME
 from npu_probe.storage.records import Record
 
-_REMEDY = "Record both runs with `--task tensor`."
 _Calls = dict[str, Record]  # the last call of each module
 
 
@@ -106,36 +105,30 @@ def _fit(link: Link, links: Sequence[Link]) -> bool:
 def _as_twins(
     views: tuple[View, View], trees: Trees, links: list[Link], pinned: set[str], known: Sequence[Link]
 ) -> Matched:
-    taken = Taken(views)
-    cutter, old = Cutter(), {(link.of(0).key, link.of(1).key) for link in known}
+    cutter, taken, old = Cutter(), Taken(views), {link.keys: link for link in known}
     edges, parameters = Edges(cutter, taken), Parameters(links, [tree.weights for tree in trees], cutter)
     partners = pair_modules(trees, links, pinned, edges)
-    new = {link for link in links if (link.of(0).key, link.of(1).key) not in old}
-    suspects = find_suspects(trees, links, partners, new)
+    suspects = find_suspects(trees, links, partners, {link for link in links if link.keys not in old})
     names = notes.inferred_names(trees, partners)
     twins = Twins([view.records for view in views], trees, links, partners, edges, parameters)
-    said = list(notes.describe(trees, twins, names))
-    gaps = [f"{each.detail}. {_REMEDY}" for each in suspects if each.habit is None][:1]
-    if uncut := [link.whole.name for link in links if not is_measurable(link)]:
-        said.append(
-            f"Statistics cannot be split or transposed, so {notes.some_kinds(uncut)} was not compared. {_REMEDY}"
-        )
-    if unchecked := twins.unchecked_gradients():
-        gaps.append(f"The gradient or update of {notes.some_kinds(unchecked)} could not be compared. {_REMEDY}")
-    if lost := taken.finish():
-        gaps.append(f"{notes.some_kinds(lost)} took values that were not compared. Record it without --follow.")
-    whole = {link.of(0): link.of(1) for link in links if link.cut is None}
-    has_same_parameters = [whole.get(weight) for weight in trees[0].weights] == trees[1].weights
-    mine, theirs = renamed(twins, trees, partners, has_same_parameters)
-    rename = views[1].rename
-    target = replace(views[0].noting(*said), records=mine, gaps=(*views[0].gaps, *gaps))
-    reference = replace(
-        views[1], records=theirs, rename=lambda name: parameters.renamed.get(rename(name), rename(name))
-    )
+    said = list(notes.describe(trees, links, twins, names))
+    gaps = list(notes.gaps(twins, suspects, taken.finish()))
+    sides = renamed(twins, trees, links, partners)
+    if any(_operators(new) < _operators(view.records) for view, new in zip(views, sides, strict=True)):
+        said.append(notes.OPERATORS)
     target, reference = (
-        replace(view, marks=view.marks._replace(taken=frozenset(taken.values))) if view.marks else view
-        for view in (target, reference)
+        replace(view, records=records, marks=view.marks and view.marks._replace(taken=frozenset(taken.values)))
+        for view, records in zip(views, sides, strict=True)
     )
-    current = {(link.of(0).key, link.of(1).key) for link in links}
-    kept = [*links, *(link for link in known if (link.of(0).key, link.of(1).key) not in current)]
-    return Matched(target, reference, kept, names, Suspects(suspects, twins.hoisted, twins.routers.unseen))
+    rename = reference.rename
+    return Matched(
+        replace(target.noting(*said), gaps=(*target.gaps, *gaps)),
+        replace(reference, rename=lambda name: parameters.renamed.get(rename(name), rename(name))),
+        list((old | {link.keys: link for link in links}).values()),
+        names,
+        Suspects(suspects, twins.hoisted, twins.routers.unseen),
+    )
+
+
+def _operators(records: Sequence[Record]) -> int:
+    return sum(record.line.kind == "op" for record in records)

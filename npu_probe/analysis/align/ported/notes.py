@@ -5,10 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from rapidfuzz.distance import Prefix
 
 from npu_probe.analysis.align.ported.modules import Partners, Trees
+from npu_probe.analysis.align.ported.parameters import is_measurable
+from npu_probe.analysis.align.ported.suspects import Suspect
 from npu_probe.analysis.align.ported.twins import Twins
-from npu_probe.layouts.ports.weights import kind_of
+from npu_probe.layouts.ports.weights import Link, kind_of
 
 Names = dict[str, str | list[str]]
+OPERATORS = "Operators were compared only in modules that run the same code on the same shapes, and in the loss."
+_REMEDY = "Record both runs with `--task tensor`."
 _MOST_NAMED = 4
 
 
@@ -26,7 +30,7 @@ def inferred_names(trees: Trees, partners: Partners) -> Names:
     return dict(sorted(names.items(), key=lambda entry: order[entry[0].partition(", ")[0]]))
 
 
-def describe(trees: Trees, twins: Twins, names: Names) -> Iterator[str]:
+def describe(trees: Trees, links: Sequence[Link], twins: Twins, names: Names) -> Iterator[str]:
     """Call it before the reference's records get other names."""
     if names:
         fused = {mine: theirs for mine, theirs in names.items() if isinstance(theirs, list) or ", " in mine}
@@ -44,6 +48,17 @@ def describe(trees: Trees, twins: Twins, names: Names) -> Iterator[str]:
             f"The runs differ in {some_kinds(places)}, and agree again behind that. It was taken for another "
             "convention, and only the modules around were judged."
         )
+    if uncut := [link.whole.name for link in links if not is_measurable(link)]:
+        yield f"Statistics cannot be split or transposed, so {some_kinds(uncut)} counted only by effect. {_REMEDY}"
+
+
+def gaps(twins: Twins, suspects: Sequence[Suspect], lost: Sequence[str]) -> Iterator[str]:
+    """`lost` are the modules of a follower that took values which are compared nowhere."""
+    yield from [f"{each.detail}. {_REMEDY}" for each in suspects if each.habit is None][:1]
+    if unchecked := twins.unchecked_gradients():
+        yield f"The gradient or update of {some_kinds(unchecked)} could not be compared. {_REMEDY}"
+    if lost:
+        yield f"{some_kinds(lost)} took values that were not compared. Record it without --follow."
 
 
 def short(paths: Sequence[str]) -> str:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from npu_probe.analysis.align.ported.modules import Partners, Trees
 from npu_probe.analysis.align.ported.twins import Twins
 from npu_probe.layouts.copies import copied
+from npu_probe.layouts.ports.weights import Link
 from npu_probe.storage.records import Content, Record
 
 
-def renamed(twins: Twins, trees: Trees, partners: Partners, has_same_parameters: bool) -> list[list[Record]]:
+def renamed(twins: Twins, trees: Trees, links: Sequence[Link], partners: Partners) -> list[list[Record]]:
     """Both sides' records, ready to be paired by their names."""
-    sides = twins.records
+    sides, uncut = twins.records, {link.of(0): link.of(1) for link in links if link.cut is None}
+    has_same_parameters = [uncut.get(weight) for weight in trees[0].weights] == trees[1].weights
     plain = _with_same_code(twins, trees, partners, sides)
     is_plain = has_same_parameters and all(
         len(each) == len(tree.calls) for each, tree in zip(plain, trees, strict=True)
@@ -35,11 +37,11 @@ def renamed(twins: Twins, trees: Trees, partners: Partners, has_same_parameters:
 def _with_same_code(twins: Twins, trees: Trees, partners: Partners, sides: Sequence[list[Record]]) -> list[set[str]]:
     """On each side, the modules whose own code does the same with the same values, so that its operators can pair."""
     changed = {calls.records[0].module for calls in twins.pairs if not twins.changed.isdisjoint(calls.records)}
-    operators: list[dict[str, list[str]]] = [{}, {}]
+    operators: list[dict[str, list[object]]] = [{}, {}]
     for found, records in zip(operators, sides, strict=True):
         for record in records:
             if record.line.kind == "op" and record.line.phase == "forward" and record.line.call is not None:
-                found.setdefault(record.module, []).append(record.line.op)
+                found.setdefault(record.module, []).append((record.line.op, [value.shape for value in record.inputs]))
     plain = {}
     for mine, theirs in partners.pairs.items():
         children = trees[0].children[mine]
@@ -54,15 +56,16 @@ def _with_same_code(twins: Twins, trees: Trees, partners: Partners, sides: Seque
 def _kept(records: Sequence[Record], plain: set[str], is_plain: bool) -> Iterator[Record]:
     """Of the code outside the modules, a loss stays. What works on parameters or gradients is judged by the update."""
     of_parameters: set[Content] = set()
+    of_gradients: set[Content] = set()
     for record in records:
         line = record.line
         if is_plain or not (line.kind == "op" or record.recomputed):
             yield record
         elif line.call is not None and line.phase != "optimizer":
             yield from [record] * (record.module in plain)
-        elif line.phase != "forward" or any(
-            value.role in ("parameter", "gradient") or value.content in of_parameters for value in record.inputs
-        ):
+        elif line.phase != "forward" or any(v.role == "gradient" or v.content in of_gradients for v in record.inputs):
+            of_gradients.update(value.content for value in record.outputs)
+        elif record.inputs and all(v.role == "parameter" or v.content in of_parameters for v in record.inputs):
             of_parameters.update(value.content for value in record.outputs)
         else:
             yield record

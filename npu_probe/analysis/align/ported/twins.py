@@ -124,6 +124,8 @@ class Twins:
         # A number of heads tells the judge that this is attention, whichever side has it.
         mine.line.arguments = theirs.line.arguments | mine.line.arguments
         theirs.line.arguments = mine.line.arguments | theirs.line.arguments
+        if any(link.cut for link in links):  # their sizes are meant to differ
+            theirs.line.arguments |= {name: size for name, size in mine.line.arguments.items() if type(size) is int}
         if mine.op != theirs.op and not calls.is_root:
             mine.line.returned = theirs.line.returned = {}
 
