@@ -63,6 +63,7 @@ def merged_views(
 ) -> tuple[View, View]:
     """One step of both. `rename` gives the target's path for one of the reference."""
     views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
+    views = _without_unnamed_updates(views)
     assembler = Assembler()
     culprits = _assemble(views[0].records, views[1].records, assembler, rename)
     a, b = (
@@ -86,6 +87,20 @@ def _merged(run: Run, step: int, side: str) -> View:
     return View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
 
 
+def _without_unnamed_updates(views: tuple[View, View]) -> tuple[View, View]:
+    """An optimizer that works on flat buffers or master copies only numbers them, which pair only with their like."""
+    given = [[v.path for r in view.records if is_update(r) for v in r.outputs] for view in views]
+    is_numbered = [any(map(str.isdigit, paths)) for paths in given]
+    if not any(is_numbered) or (all(is_numbered) and given[0] == given[1]):
+        return views
+    gap = "The updates were not compared: an optimizer works on tensors that are not the model's own parameters. "
+    gap += "To judge the rest, record with `--phases forward,backward`. `npu_probe.monitor` compares such updates."
+    a, b = (
+        replace(view, records=[r for r in view.records if not is_update(r)], gaps=(*view.gaps, gap)) for view in views
+    )
+    return a, b
+
+
 def _assemble(
     mine: list[Record], theirs: list[Record], assembler: Assembler, rename: Callable[[str], str]
 ) -> list[Culprit]:
@@ -97,8 +112,9 @@ def _assemble(
         (own, record) for key, record in others.items() if key not in calls and (own := _partner(key, record, calls))
     ]
     roots = [pair for pair in pairs if is_root(pair[0]) and pair[0].phase == "forward"]
-    same_data, culprits = _assemble_data(roots, assembler, _count(mine, "backward") > 0)
-    same_data &= _count(mine, "forward") == _count(theirs, "forward")
+    same_data, culprits = False, list[Culprit]()
+    if _count(mine, "forward") == _count(theirs, "forward"):
+        same_data, culprits = _assemble_data(roots, assembler, _count(mine, "backward") > 0)
     for record, other in pairs:
         _drop_local_sizes(record, other)
         sides = [(record.inputs, other.inputs), (record.outputs, other.outputs)]

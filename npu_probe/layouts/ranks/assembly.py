@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import msgspec
 import numpy as np
@@ -60,7 +60,7 @@ class Assembler:
         sides = mine, theirs
         if not any(isinstance(side, Scattered) for side in sides):
             return sides
-        if any(isinstance(side, Scattered) and side.parts.absent for side in sides):
+        if any(isinstance(side, Scattered) and side.parts.obstacle for side in sides):
             return self.alone(mine, theirs), self.alone(theirs, mine)
         shape = _common_shape(sides) if shape is None else shape
         if shape is not None:
@@ -81,8 +81,8 @@ class Assembler:
         if not isinstance(content, Scattered):
             return content
         parts, hint = content.parts, None if other is None or isinstance(other, Scattered) else other.line.shape
-        if parts.absent:
-            return self._unmeasured(content, hint, f"rank {parts.absent[0]} does not have it")
+        if parts.obstacle:
+            return self._unmeasured(content, hint, parts.obstacle)
         if made := [each for each in self._made.get(parts, ()) if self._is_allowed(each, content)]:
             return made[0]
         shape = readings.shape_alone(parts, content.use, hint)
@@ -122,12 +122,19 @@ class Assembler:
             best = self._finds_dealing(sides, shape, best)
         if best is not None and best.distance > _FAR and _may_be_fused(sides, shape):
             best = _best(*(self._readings(side, shape, averages, is_fused=True) for side in sides))
-        return None if best is None else best.chosen
+        routed = (
+            [side.parts for side in sides if _may_be_routed(side, shape)]
+            if best is None or best.distance > _FAR
+            else []
+        )
+        for parts in routed:  # if it is wrong instead, so is the result of the module that has made it
+            parts.take_for_routed()
+        return None if best is None or routed else best.chosen
 
     def _finds_dealing(self, sides: Sequence[Content], shape: Shape, in_blocks: "_Match") -> "_Match":
-        """From the first data that tell. `DistributedSampler` deals the samples out in turn, which is no fault."""
+        """From the first value that tells. `DistributedSampler` deals the samples out in turn, which is no fault."""
         self._is_dealt = True
-        dealt = _best(*(self._readings(side, shape, True) for side in sides)) or in_blocks
+        dealt = _best(*(self._readings(side, shape, self._averages is not False) for side in sides)) or in_blocks
         if dealt.distance < _FAR < in_blocks.distance:
             return dealt
         self._is_dealt = None if dealt.distance == in_blocks.distance else False
@@ -178,8 +185,16 @@ def _is_weighted(side: Content) -> bool:
 
 
 def _splits_data(side: Content, shape: Shape) -> bool:
+    return isinstance(side, Scattered) and side.use.has_batch and len(side.parts.grid) > 1 and side.line.shape != shape
+
+
+def _may_be_routed(side: Content, shape: Shape) -> TypeGuard[Scattered]:
+    """Whether it is a flat list of the batch's tokens, or of some of them."""
     return (
-        isinstance(side, Scattered) and side.use is Use.DATA and len(side.parts.grid) > 1 and side.line.shape != shape
+        isinstance(side, Scattered)
+        and side.parts.may_be_routed
+        and len(shape) == 2
+        and shape[0] != side.parts.batch * len(side.parts.grid)
     )
 
 

@@ -1,6 +1,7 @@
 """Merges the ranks' records of one step into those of one process. Their values stay `Scattered`."""
 
 import copy
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -88,7 +89,40 @@ def _merge_stage(stage: Stage, steps: Mapping[int, list[Record]]) -> list[Record
         record.outputs = list(_ports(records, [each.outputs for each in records], stage, batch, known))
         record.line.returned = _plain_results(records, len(stage.grid) > 1)
         merged |= dict.fromkeys(records, record)
-    return _linked(merged)
+    records = _without_inner_updates(_linked(merged), len(stage.ranks))
+    if len(stage.grid) > 1:
+        _link_rows(records)
+    return records
+
+
+def _without_inner_updates(records: list[Record], ranks: int) -> list[Record]:
+    """ZeRO's optimizer steps each rank's own parameters with another one, and then all ranks have all results."""
+    inner, whole = set(), set[str]()
+    for record in (record for record in reversed(records) if record.phase == "optimizer"):
+        shared = {value.path for value in record.outputs if len(parts_of(value.content).held) == ranks}
+        if record.outputs and not shared and whole.issuperset(value.path for value in record.outputs):
+            inner.add(record)
+        whole = shared
+    return [record for record in records if record not in inner]
+
+
+def _link_rows(records: list[Record]) -> None:
+    """Notes for each input that a module's own code has made which values have their rows in the same order."""
+
+    def with_batch(calls: Iterable[Record]) -> list[Parts]:
+        values = (value for call in calls for value in (*call.inputs, *call.outputs))
+        return [parts_of(value.content) for value in values if _use_of(value).has_batch]
+
+    passes: dict[Record, list[Record]] = defaultdict(list)
+    for record in records:
+        passes[record.forward or record].append(record)
+    made = {parts_of(value.content) for record in records for value in record.outputs}
+    for call, both in passes.items():
+        outer = set(with_batch(passes.get(call.parent, ()))) if call.parent else None
+        for parts in (parts_of(value.content) for value in call.inputs if _use_of(value).has_batch):
+            if outer is not None and parts not in outer and call.phase == "forward":
+                parts.may_be_routed = parts not in made
+                parts.same_order += [weakref.ref(each) for each in with_batch(both) if each not in outer]
 
 
 def _in_order(calls: list[dict[CallKey, Record]]) -> list[CallKey]:
@@ -133,10 +167,13 @@ def _ports(
         for value in values:
             ports[value.path, value.role][record.rank] = value
     call = records[0]
+    # An optimizer may give each parameter to some of the ranks. If only a few lack ranks, that is a fault.
+    weights = [by_rank for (_, role), by_rank in ports.items() if role == "parameter"]
+    is_shared_out = call.phase == "optimizer" and all(len(by_rank) < len(records) for by_rank in weights)
     for (path, role), by_rank in ports.items():
         held, first = {rank: value.content for rank, value in by_rank.items()}, next(iter(by_rank.values()))
         if (key := tuple(held.values())) not in known:
-            parts = known[key] = Parts(held, stage.grid, batch)
+            parts = known[key] = Parts(held, [list(held)] if is_shared_out else stage.grid, batch)
             parts.line.name = parts.line.name and stage.rename(parts.line.name)
         use = _use(call, first)
         is_named = use is Use.ACCUMULATED or (call.phase == "optimizer" and role != "activation" and "." in path)

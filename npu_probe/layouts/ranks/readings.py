@@ -71,17 +71,16 @@ def readings(parts: Parts, use: Use, shape: Shape, batch: Batch, blocks: Sequenc
         options = [(columns, False)]
         if may_be_partial and (len(columns) > 1 or (parts.is_declared_partial and len(rows[0]) > 1)):
             terms = rows if parts.is_declared_partial else list(zip(*columns, strict=True))
+            is_pending = bool(shape) and not parts.is_declared_partial  # DTensor reduces what it has declared
             for factor in (1.0, 1 / len(terms[0])) if not shape or parts.is_declared_partial else (1.0,):
-                options.append(([tuple(added(row, factor) for row in terms)], bool(shape)))
+                options.append(([tuple(added(row, factor) for row in terms)], is_pending))
         for option, is_partial in options:
             ways = zip(*(_over_batch(outer.apply(each), use, weight, outer, can_add) for each in option), strict=False)
             for way in ways:
                 copies = {whole.key: whole for wholes, _ in way[::-1] for whole in wholes[::-1]}
                 is_summed = way[0][1]
-                is_pending = is_partial or (is_summed and use is Use.ACTIVATION and bool(shape))
-                found.append(
-                    Reading(sorted(copies.values(), key=lambda whole: whole.parts[0][0]), is_pending, is_summed)
-                )
+                is_term = is_partial or (is_summed and use is Use.ACTIVATION and bool(shape))
+                found.append(Reading(sorted(copies.values(), key=lambda whole: whole.parts[0][0]), is_term, is_summed))
     return found
 
 

@@ -45,6 +45,9 @@ class Parts:
     def __init__(self, held: Mapping[int, Content], layout: Sequence[Sequence[int]], batch: int) -> None:
         self.held, self._layout = held, layout
         self.batch = batch  # how many samples the first rank was given
+        self.may_be_routed = False  # a module's own code has made it for a child, and may have sorted its rows
+        self.same_order: list[weakref.ref[Parts]] = []  # what children make of it, inside that module
+        self._is_routed = False
         self._contents = weakref.WeakValueDictionary[Use, Scattered]()
         self.first = next(iter(held.values()))
         self.line = line_like(self.first, self.first.line.shape)  # its id and name are those of the merged step
@@ -52,6 +55,20 @@ class Parts:
     @property
     def absent(self) -> list[int]:
         return [rank for row in self._layout for rank in row if rank not in self.held]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the parts make no whole, if that is known without the other run."""
+        if absent := self.absent:
+            return f"rank {absent[0]} does not have it"
+        return "each rank has put its rows in an order of its own, as for experts" if self._is_routed else None
+
+    def take_for_routed(self) -> None:
+        waiting = [self]
+        while waiting:
+            parts = waiting.pop()
+            parts._is_routed = True
+            waiting += [each for link in parts.same_order if (each := link()) and not each._is_routed]
 
     @cached_property
     def grid(self) -> Grid:

@@ -47,6 +47,7 @@
     X(ThreadState, backward_depth) X(ThreadState, next_node) X(ThreadState, _origins) X(ThreadState, root)            \
     X(ThreadState, last_frames) X(ThreadState, updating)                                                              \
     X(ValueLine, shape) X(ValueLine, stride) X(ValueLine, offset) X(ValueLine, status) X(ValueLine, producer)         \
+    X(ValueLine, shard)                                                                                               \
     X(ValueLine, summary) X(ValueLine, base) X(ValueLine, previous) X(ValueLine, name) X(ValueLine, carried)          \
     X(Values, meter) X(Values, memories) X(Values, arrivals) X(Values, all_ordinary) X(Values, _sees_writes)          \
     X(Values, _has_short_path)                                                                                        \

@@ -246,6 +246,7 @@ static PyObject *is_unchanged(Place *p, PyObject *base) {
 
 /* `Values._read_again` */
 static PyObject *read_again(PyObject *values, Place *p, PyObject *known, PyObject *choice, PyObject *producer) {
+    if (!is_none(get(known, Known_line), ValueLine_shard)) return decline();
     OWNED base = own(known, Known_base);
     PyObject *unchanged = base == Py_None || is_true(known, Known_measured) ? Py_False : is_unchanged(p, base);
     OWNED summary = failed() ? NULL : summarize(values, p);

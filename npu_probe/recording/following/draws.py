@@ -10,7 +10,7 @@ import xxhash
 from torch import nn
 
 from npu_probe.numerics.operators import base_name
-from npu_probe.recording.following.swaps import fits, load_like
+from npu_probe.recording.following.swaps import OtherLayout, fits, load_like
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.op_facts import facts_of
 from npu_probe.storage.records import Record, Value
@@ -104,7 +104,7 @@ def _numbers(arguments: dict[str, Any]) -> dict[str, str]:
 
 
 def _saved(value: Value) -> torch.Tensor | None:
-    return value.tensor() if value.content.saved else None
+    return value.tensor() if value.content.saved or isinstance(value, OtherLayout) else None
 
 
 def _drawn(theirs: Record, own: Any) -> torch.Tensor | None:

@@ -345,6 +345,7 @@ class Values:
         """The reader merges the new value into `known` if they are equal, and else reports an unseen write."""
         fresh = self._new(place, known.role, producer)
         fresh.line.previous, fresh.line.status = known.id, status
+        fresh.line.shard = known.line.shard  # an operator sees only the local tensor, but the sketch must be a shard's
         base = known.base
         if base is not None and not known.measured:
             unchanged = self._is_unchanged(place, base)
