@@ -60,12 +60,22 @@ SMALL = [
 ]
 ONE_REPLICA = Job("megatron", "scale_1%", "blocks.1.norm", dtype="bfloat16", rank=1, steps=1)
 OPERATORS = Job("ddp", level="L1", steps=1)
+IN_TURN = [
+    Job("fsdp_split", task="statistics"),
+    Job("pipeline_ddp", micro_batches=2),
+    Job("ddp_sequence"),
+    Job("fsdp_split", "sum", "blocks.1.up", "statistics", steps=1),
+]
 each = {"ids": lambda job: job.name}
+
+
+def in_turn(job):
+    return job.reference._replace(micro_batches=job.micro_batches * LAYOUTS[job.layout].data)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    jobs = [*HEALTHY, *UNDECLARED, *BUGS, *MUTANTS, *SMALL, ONE_REPLICA, OPERATORS]
+    jobs = [*HEALTHY, *UNDECLARED, *BUGS, *MUTANTS, *SMALL, ONE_REPLICA, OPERATORS, *IN_TURN, *map(in_turn, IN_TURN)]
     return parallel.record_apart(jobs, tmp_path_factory.mktemp("ranks"))
 
 
@@ -130,6 +140,20 @@ def test_any_layout_passes_against_any_other(folder, mine, theirs):
 def test_a_bug_is_placed_against_another_job(folder, theirs, bug, site):
     result = npu_probe.compare(folder / Job("megatron", bug, site, steps=1).name, folder / Job(theirs).name, steps=0)
     assert result.culprits[0].module == site, result
+
+
+@pytest.mark.parametrize("job", IN_TURN, **each)
+def test_ranks_stand_against_the_micro_batches_of_one_process(folder, job):
+    """Their sketches then pair as they are, so statistics are enough."""
+    for result in both_ways(folder, job, in_turn(job)):
+        assert [culprit.module for culprit in result.culprits[:1]] == [job.site] * bool(job.bug), result
+        assert result.passed or job.bug, result
+
+
+def test_one_process_follows_the_ranks_as_its_micro_batches(folder, tmp_path):
+    job = SMALL[0]
+    follower = parallel.record(in_turn(job), tmp_path / "follower", follow=folder / job.name)
+    assert [(c.module, c.rank) for c in npu_probe.compare(folder / job.name, follower).culprits] == [(job.site, 1)]
 
 
 def test_replicas_must_agree_more_closely_than_the_runs(folder):

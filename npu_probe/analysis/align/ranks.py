@@ -1,5 +1,6 @@
 """Gives two jobs whose ranks are laid out differently one view each, as if each had run in one process."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -12,11 +13,13 @@ from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
 from npu_probe.layouts.ranks.calls import CallKey, by_call, is_whole_job, merge_step, without_operators
 from npu_probe.layouts.ranks.mesh import describe, given_data
+from npu_probe.layouts.ranks.micro_batches import MicroBatch, micro_batches, one_by_one
 from npu_probe.layouts.ranks.scattered import Scattered
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
+from npu_probe.summary.model import sketch_distance
 
 _SIDES = ("target", "reference")
 _REMEDY = "Record both runs with `npu-probe run --task tensor --level L0`."
@@ -63,7 +66,7 @@ def merged_views(
 ) -> tuple[View, View]:
     """One step of both. `rename` gives the target's path for one of the reference."""
     views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
-    views = _without_unnamed_updates(views)
+    views = _by_micro_batch(_without_unnamed_updates(views))
     assembler = Assembler()
     culprits = _assemble(views[0].records, views[1].records, assembler, rename)
     a, b = (
@@ -85,6 +88,26 @@ def _merged(run: Run, step: int, side: str) -> View:
         notes.append("Merged ranks are judged at the edges of modules and updates. Operators were not compared.")
     header = msgspec.structs.replace(header, world_size=1, config=header.config | {"level": "L0"})
     return View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
+
+
+def _by_micro_batch(views: tuple[View, View]) -> tuple[View, View]:
+    """Where one run gives to several ranks the micro-batches that the other works off one after the other."""
+    mine, theirs = (micro_batches(view.records) for view in views)
+    is_alike = [each.data.line.shape for each in mine] == [each.data.line.shape for each in theirs]
+    if not (mine and is_alike) or _count(views[0].records, "forward") == _count(views[1].records, "forward"):
+        return views
+    orders = [[each, sorted(each, key=lambda batch: batch.row)] for each in (mine, theirs)]  # in turn, or in blocks
+    is_followed = any(view.header.config.get("follow") for view in views)  # a follower takes them in turn
+
+    def apart(pair: tuple[list[MicroBatch], ...]) -> float:
+        return sum(sketch_distance(a.data.summary, b.data.summary) or 0.0 for a, b in zip(*pair, strict=True))
+
+    chosen = (mine, theirs) if is_followed else min(itertools.product(*orders), key=apart)
+    a, b = (replace(view, records=one_by_one(view.records, order)) for view, order in zip(views, chosen, strict=True))
+    note = f"The ranks' parts of the batch were compared as {len(mine)} micro-batches."
+    return replace(a, originals=[*a.records, *a.originals]).noting(note), replace(
+        b, originals=[*b.records, *b.originals]
+    )
 
 
 def _without_unnamed_updates(views: tuple[View, View]) -> tuple[View, View]:

@@ -107,7 +107,7 @@ class Assembler:
     def _readings(self, side: Content, shape: Shape, averages: bool, is_fused: bool = False) -> list[Reading]:
         if not isinstance(side, Scattered):
             return [Reading([Whole(side, side, (), None)])]
-        batch = Batch(1 / len(side.parts.grid) if averages else 1.0, bool(self._is_dealt))
+        batch = Batch(1 / side.parts.splits if averages else 1.0, bool(self._is_dealt))
         found = readings.readings(side.parts, side.use, shape, batch)
         if is_fused and side.use is not Use.DATA:
             found += readings.readings(side.parts, side.use, shape, batch, readings.FUSED)
@@ -181,7 +181,7 @@ class Assembler:
 
 
 def _is_weighted(side: Content) -> bool:
-    return isinstance(side, Scattered) and side.use.is_of_own_loss and len(side.parts.grid) > 1
+    return isinstance(side, Scattered) and side.use.is_of_own_loss and side.parts.splits > 1
 
 
 def _splits_data(side: Content, shape: Shape) -> bool:

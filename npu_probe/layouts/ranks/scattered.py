@@ -49,6 +49,7 @@ class Parts:
         self.same_order: list[weakref.ref[Parts]] = []  # what children make of it, inside that module
         self._is_routed = False
         self._contents = weakref.WeakValueDictionary[Use, Scattered]()
+        self.splits = len(layout)  # into how many parts the job divides its batch
         self.first = next(iter(held.values()))
         self.line = line_like(self.first, self.first.line.shape)  # its id and name are those of the merged step
 
@@ -76,6 +77,14 @@ class Parts:
         wholes = {rank: part(rank, content) for rank, content in self.held.items()}
         wholes |= _declared(wholes)
         return [[wholes[rank] for rank in row] for row in self._layout]
+
+    def of_row(self, row: int) -> "Parts | None":
+        """What the ranks with one part of the batch hold, if any of them does."""
+        held = {rank: self.held[rank] for rank in self._layout[row] if rank in self.held}
+        own = Parts(held, [self._layout[row]], self.batch) if held else None
+        if own is not None:
+            own.splits, own.line.name = self.splits, self.line.name
+        return own
 
     def used_as(self, use: Use) -> "Scattered":
         """The same content for each call that uses it so. It is held weakly, because it refers back."""

@@ -12,7 +12,7 @@ from npu_probe.layouts.ranks.calls import is_whole_job
 from npu_probe.layouts.tokens.steps import stretches
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep
-from npu_probe.recording.following.ranks import merged_records
+from npu_probe.recording.following.ranks import merged_records, takes_micro_batches
 from npu_probe.recording.following.swaps import load_like
 from npu_probe.recording.following.tokens import TokenLeader, batch_given, differs_in_layout
 from npu_probe.recording.recorder import Recorder
@@ -49,6 +49,7 @@ class Follower:
         self._recorder, self._run, self._rank, self._merges_ranks = recorder, run, rank, merges_ranks
         self._step: LeaderStep | None = None
         self._taken: dict[tuple[Content, torch.dtype], str] = {}  # the fingerprint of each value as it was taken
+        self._by_micro_batch = False  # the leader's ranks had what this run is given call by call
         self._is_new = True  # no model has been called yet
         self._by_token: TokenLeader | None = None  # in the place of the step, if the leader has another layout
         self._stretches = (records for _, records in stretches(run, rank))
@@ -70,7 +71,9 @@ class Follower:
         return self._step
 
     def _records(self, step: int) -> Iterable[Record]:
-        return merged_records(self._run, step) if self._merges_ranks else self._run.records(step, self._rank)
+        if self._merges_ranks:
+            return merged_records(self._run, step, self._by_micro_batch)
+        return self._run.records(step, self._rank)
 
     def mark(self, what: str, frame: Frame | None, **arguments: Any) -> None:
         """Adds a record with no values, inside the frame's own."""
@@ -89,6 +92,9 @@ class Follower:
     def new_pass(self, given: Tensors) -> None:
         """Before a call of a model with these arguments. The very first settles whether it is followed by token."""
         self._factor, leader, is_first, self._is_new = None, self.leader(), self._is_new, False
+        if is_first and self._merges_ranks and takes_micro_batches(leader.records, given):
+            self._by_micro_batch = True
+            self._step = leader = LeaderStep(self._records(self._recorder.step))
         if not (is_first or self._by_token) or (batch := batch_given(given)) is None:
             return
         if is_first and not differs_in_layout(leader.records, batch):

@@ -4,9 +4,11 @@ import torch
 
 from npu_probe.layouts.ranks.assembly import Assembler
 from npu_probe.layouts.ranks.calls import merge_step
+from npu_probe.layouts.ranks.micro_batches import micro_batches, one_by_one
 from npu_probe.layouts.ranks.scattered import Scattered
 from npu_probe.recording.following.swaps import OtherLayout, dtype_name
 from npu_probe.recording.shims import internals
+from npu_probe.recording.values.arguments import Tensors
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
@@ -35,8 +37,15 @@ class _InParts(OtherLayout):
         return Value(self.path, self._assembler.afresh().alone(self.content), self.role, self.written).tensor()
 
 
-def merged_records(run: Run, step: int) -> list[Record]:
+def takes_micro_batches(records: list[Record], given: Tensors) -> bool:
+    """Whether the follower's model is given as much as one rank was, so that it works off the ranks' parts in turn."""
+    batches = micro_batches(records)
+    return bool(given) and any(each.row for each in batches) and batches[0].data.line.shape == given[0][1].shape
+
+
+def merged_records(run: Run, step: int, by_micro_batch: bool) -> list[Record]:
     records, assembler = merge_step(run, step).records, Assembler()
+    records = one_by_one(records, micro_batches(records)) if by_micro_batch else records
     for record in records:
         record.inputs, record.outputs = (
             [_InParts(value, assembler) if isinstance(value.content, Scattered) else value for value in side]
