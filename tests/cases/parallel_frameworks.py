@@ -1,16 +1,16 @@
 """Parallel code that others wrote, on two gloo ranks and in one process. Usage: parallel_frameworks.py FOLDER
 
-Each case is recorded in bfloat16 as `<case>` and with a planted bug as `<case>-bug`; its reference in float32.
+Each case is recorded in bfloat16 as `<case>`, and in one process as `<case>-alone`; some also with a planted bug.
 """
 
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers as hf
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers.distributed import DistributedConfig
@@ -20,6 +20,14 @@ from tests.monitoring import megatron_shims, megatron_training
 from tests.monitoring.megatron_cases import Setup
 
 OPTIONS = {"task": "tensor", "level": "L0"}
+GPT = Setup(torch.bfloat16, layers=2, steps=1)
+MEGATRON = {
+    "tensor": replace(GPT, tensor=2, steps=2),
+    "pipeline": replace(GPT, pipeline=2, tied=True),
+    "interleaved": replace(GPT, layers=4, pipeline=2, chunks=2),
+    "distributed": replace(GPT, layers=1, distributed=True),
+    "experts": replace(GPT, layers=1, experts=4, expert=2),
+}
 
 
 def save_llama(folder):
@@ -48,28 +56,17 @@ def llama(folder, name, plan=None, has_bug=False, **options):
         optimizer.step()
 
 
-def megatron(folder, name, has_bug=False, **layout):
-    """Two micro-batches through Megatron's own schedule. The bug reverses what rank 1 gives its last projection."""
-    options = {"follow": layout.pop("follow")} if "follow" in layout else {}
-    setup = Setup(torch.bfloat16 if layout else torch.float32, layers=2, **layout)
-    (model,) = megatron_training.bare_chunks(setup)
-    model.bfloat16().to(setup.dtype)
-    model.config.finalize_model_grads_func = None
+def megatron(folder, name, setup, has_bug=False, **options):
+    """With its own schedule, wrappers and optimizer. The bug reverses what rank 1 gives its last projection."""
+    chunks, optimizer, _ = megatron_training.build(setup)
     if has_bug and dist.get_rank() == 1:
-        model.decoder.layers[-1].mlp.linear_fc2.register_forward_pre_hook(lambda _, given: given[0].flip(-1))
-    with npu_probe.capture(model, folder / name, **OPTIONS | options):
-        get_forward_backward_func()(
-            forward_step_func=lambda data, model: (
-                megatron_training.token_losses(model, next(data)),
-                lambda losses: (losses.mean(), {}),
-            ),
-            data_iterator=iter(megatron_training.batches(0)),
-            model=[model],
-            num_microbatches=2,
-            seq_length=megatron_training.LENGTH,
-            micro_batch_size=2,
-        )
-        torch.optim.SGD(model.parameters(), lr=0.5).step()
+        last = chunks[-1].module.module.decoder.layers[-1]
+        last.mlp.linear_fc2.register_forward_pre_hook(lambda _, given: given[0].flip(-1))
+    with npu_probe.capture(None, folder / name, **OPTIONS | options) as probe:
+        for step in range(setup.steps):
+            megatron_training.backward(chunks, optimizer, step)
+            optimizer.step()
+            probe.step()
 
 
 def on_rank(rank, folder):
@@ -78,9 +75,10 @@ def on_rank(rank, folder):
         for plan in ("torch", "transformers"):
             llama(folder, f"{plan}{'-bug' * has_bug}", plan, has_bug)
     megatron_shims.install()
-    for way in ("tensor", "pipeline"):
-        for has_bug in (False, True):
-            megatron(folder, f"megatron_{way}{'-bug' * has_bug}", has_bug, **{way: 2})
+    for name, setup in MEGATRON.items():
+        megatron(folder, name, setup)
+        if name in ("tensor", "pipeline"):
+            megatron(folder, f"{name}-bug", setup, has_bug=True)
     dist.destroy_process_group()
 
 
@@ -88,10 +86,16 @@ def main(folder):
     warnings.simplefilter("error", npu_probe.ProbeWarning)
     save_llama(folder)
     torch.multiprocessing.start_processes(on_rank, (folder,), 2, start_method="fork")
-    llama(folder, "llama")
+    for plan in ("torch", "transformers"):
+        llama(folder, f"{plan}-alone")
+    llama(folder, "transformers-follower", follow=folder / "transformers")
     dist.init_process_group("gloo", init_method=f"file://{folder}/alone", rank=0, world_size=1)
     megatron_shims.install()
-    megatron(folder, "megatron")
+    for name, setup in MEGATRON.items():
+        alone = replace(setup, tensor=1, pipeline=1, chunks=None, expert=1)
+        megatron(folder, f"{name}-alone", alone)
+        if name == "tensor":
+            megatron(folder, f"{name}-follower", alone, follow=folder / name)
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""A Llama under two tensor-parallel plans, and Megatron-Core's GPT, in bfloat16 against one process in float32."""
+"""A Llama under two tensor-parallel plans, and Megatron-Core's GPT, in bfloat16 against one process."""
 
 import subprocess
 import sys
@@ -10,11 +10,11 @@ from tests.monitoring.ranks import require
 from tests.support import environment, find
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]  # one launch serves all
-CASES = {  # the reference, and the module with the bug
-    "torch": ("llama", "model.layers.1.self_attn"),
-    "transformers": ("llama", "model.layers.1.self_attn"),
-    "megatron_tensor": ("megatron", "decoder.layers.1.mlp.linear_fc2"),
-    "megatron_pipeline": ("megatron", "decoder.layers.1.mlp.linear_fc2"),
+BUGS = {
+    "torch": "model.layers.1.self_attn",
+    "transformers": "model.layers.1.self_attn",
+    "tensor": "module.module.decoder.layers.1.mlp.linear_fc2",
+    "pipeline": "module.module.decoder.layers.1.mlp.linear_fc2",
 }
 
 
@@ -29,20 +29,35 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*BUGS, "interleaved"])
 def test_a_healthy_job_passes(folder, case):
-    def elements(name):
-        calls = find(npu_probe.load(folder / name), phase="optimizer", rank=0)
+    def elements(dump):
+        calls = find(npu_probe.load(dump), phase="optimizer", rank=0, step=0)
         return sum(value.content.size for call in calls for value in call.outputs)
 
-    assert elements(case) < 0.75 * elements(CASES[case][0])  # it is really divided
-    dumps = folder / case, folder / CASES[case][0]
-    assert npu_probe.compare(*dumps).verdict == npu_probe.compare(*dumps[::-1]).verdict == "rounding"
+    dumps = folder / case, folder / f"{case}-alone"
+    assert elements(dumps[0]) < 0.75 * elements(dumps[1])  # it is really divided
+    for result in npu_probe.compare(*dumps), npu_probe.compare(*dumps[::-1]):
+        assert result.passed, result
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", BUGS)
 def test_a_planted_bug_is_placed(folder, case):
-    reference, module = CASES[case]
-    first = npu_probe.compare(folder / f"{case}-bug", folder / reference).culprits[0]
-    assert (first.module, first.phase) == (module, "forward")
-    assert first.rank == 1 or case == "megatron_tensor"  # there an all-reduce has mixed the ranks
+    first = npu_probe.compare(folder / f"{case}-bug", folder / f"{case}-alone").culprits[0]
+    assert (first.module, first.phase) == (BUGS[case], "forward")
+    assert first.rank == 1 or case == "tensor"  # there an all-reduce has mixed the ranks
+
+
+@pytest.mark.parametrize("case", ["transformers", "tensor"])
+def test_one_process_follows_the_job(folder, case):
+    result = npu_probe.compare(folder / case, folder / f"{case}-follower")
+    assert (result.passed, result.followed) == (True, True), result
+
+
+@pytest.mark.parametrize(
+    ("case", "gap"), [("distributed", "updates were not compared"), ("experts", "expert parallel")]
+)
+def test_what_is_not_merged_is_a_gap(folder, case, gap):
+    result = npu_probe.compare(folder / case, folder / f"{case}-alone")
+    assert result.verdict == "inconclusive", result
+    assert any(gap in each for each in result.gaps)

@@ -11,10 +11,12 @@ from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.calls import is_root, is_update, place
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
-from npu_probe.layouts.ranks.calls import CallKey, by_call, is_whole_job, merge_step, without_operators
+from npu_probe.layouts.ranks.calls import CallKey, by_call
+from npu_probe.layouts.ranks.masters import with_named_masters
 from npu_probe.layouts.ranks.mesh import describe, given_data
 from npu_probe.layouts.ranks.micro_batches import MicroBatch, micro_batches, one_by_one
 from npu_probe.layouts.ranks.scattered import Scattered
+from npu_probe.layouts.ranks.steps import is_whole_job, merge_step, without_operators
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage import format as fmt
 from npu_probe.storage.reader import Run
@@ -66,19 +68,18 @@ def merged_views(
 ) -> tuple[View, View]:
     """One step of both. `rename` gives the target's path for one of the reference."""
     views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
-    views = _by_micro_batch(_without_unnamed_updates(views))
+    are_merged = [len(run.ranks) > 1 for run in (target, reference)]
+    views = _by_micro_batch(_without_local_experts(_without_unnamed_updates(views), are_merged))
     assembler = Assembler()
     culprits = _assemble(views[0].records, views[1].records, assembler, rename)
-    a, b = (
-        _finished(view, assembler.assemblies) if len(run.ranks) > 1 else view
-        for view, run in zip(views, (target, reference), strict=True)
-    )
+    a, b = (_finished(view, assembler.assemblies) if are_merged[side] else view for side, view in enumerate(views))
     return replace(a, culprits=(*a.culprits, *culprits)), b
 
 
 def _merged(run: Run, step: int, side: str) -> View:
     if len(run.ranks) == 1:
-        return view_of(run, step, run.ranks[0]).keeping(lambda record: record.kind != "op")
+        view = view_of(run, step, run.ranks[0]).keeping(lambda record: record.kind != "op")
+        return replace(view, records=with_named_masters(view.records))
     records, stages, gaps = merge_step(run, step)
     header = run.header()
     notes = [f"The {side}'s {len(run.ranks)} ranks were merged, as {describe(stages)}."] if stages else []
@@ -108,6 +109,32 @@ def _by_micro_batch(views: tuple[View, View]) -> tuple[View, View]:
     return replace(a, originals=[*a.records, *a.originals]).noting(note), replace(
         b, originals=[*b.records, *b.originals]
     )
+
+
+def _without_local_experts(views: tuple[View, View], are_merged: list[bool]) -> tuple[View, View]:
+    """Experts that each rank numbers from 0 are no replicas. Their list is a fraction of the other run's."""
+    lists: list[dict[str, set[str]]] = [defaultdict(set), defaultdict(set)]
+    for members, view in zip(lists, views, strict=True):
+        for record in view.records:
+            names = record.module.split(".")
+            for at in [at for at, name in enumerate(names) if name.isdigit()][1:2]:
+                members[".".join(names[:at])].add(names[at])
+    divided = tuple(
+        f"{path}."
+        for side in (0, 1)
+        for path, own in lists[side].items()
+        if are_merged[side] and len(lists[1 - side].get(path, ())) >= 2 * len(own)
+    )
+    if not divided:
+        return views
+    gap = f"The ranks divide the modules in {divided[0][:-1]} among them, as in expert parallelism, and those are not "
+    gap += "merged. Only the edges around them were compared. Compare the experts between jobs with one layout."
+    a, b = (view.keeping(lambda record: not record.module.startswith(divided)) for view in views)
+    for record in (*a.records, *b.records):
+        record.inputs, record.outputs = (
+            [value for value in side if not value.path.startswith(divided)] for side in (record.inputs, record.outputs)
+        )
+    return replace(a, gaps=(*a.gaps, gap)), b
 
 
 def _without_unnamed_updates(views: tuple[View, View]) -> tuple[View, View]:

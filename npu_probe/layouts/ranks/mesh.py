@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.storage.records import Record, Value
@@ -16,11 +16,16 @@ class Stage:
     """The ranks that hold the same modules. A job without a pipeline has one stage."""
 
     grid: list[list[int]]  # a row for each part of the batch, with the ranks that share it; all in rank order
+    is_fed: bool = False  # it was seen to be given what the stage before it gave
     shifts: dict[str, int] = field(default_factory=dict)  # by list of layers: how many the stages before it hold
 
     @property
     def ranks(self) -> list[int]:
         return [rank for row in self.grid for rank in row]
+
+    def on(self, ranks: int) -> "Stage":
+        """For a stage of chunks: the same with the ranks that hold them."""
+        return replace(self, grid=[[chunk % ranks for chunk in row] for row in self.grid])
 
     def rename(self, path: str) -> str:
         """The path of a module or parameter in the whole model."""
@@ -47,9 +52,8 @@ def infer_stages(steps: Mapping[int, Sequence[Record]]) -> list[Stage]:
     for ranks in later:  # their inputs may be split further, so they are arranged like the first stage
         twins = dict(zip(first, ranks, strict=False))
         is_alike = len(ranks) == len(first)
-        stages.append(
-            Stage([[twins[r] for r in row] for row in stages[0].grid] if is_alike else _by_data(ranks, forward))
-        )
+        grid = [[twins[rank] for rank in row] for row in stages[0].grid] if is_alike else _by_data(ranks, forward)
+        stages.append(Stage(grid, is_linked))
     _number_layers(stages, forward)
     return stages
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from npu_probe.layouts.derived import line_like
 from npu_probe.layouts.ranks.wholes import Shape, Whole, part, placed
 from npu_probe.storage import format as fmt
-from npu_probe.storage.records import Content
+from npu_probe.storage.records import Content, Value
 
 Grid = list[list[Whole]]  # a row for each part of the batch
 
@@ -103,6 +103,16 @@ class Scattered(Content):
     def __init__(self, parts: Parts, use: Use) -> None:
         super().__init__(parts.line, parts.first.store)
         self.parts, self.use = parts, use
+
+
+def use_of(value: Value) -> Use:
+    assert isinstance(value.content, Scattered)
+    return value.content.use
+
+
+def parts_of(content: Content) -> Parts:
+    assert isinstance(content, Scattered)
+    return content.parts
 
 
 def _declared(wholes: Mapping[int, Whole]) -> dict[int, Whole]:

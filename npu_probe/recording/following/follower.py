@@ -8,7 +8,7 @@ import torch
 
 from npu_probe.collector import collector_paused
 from npu_probe.errors import DumpError, warn
-from npu_probe.layouts.ranks.calls import is_whole_job
+from npu_probe.layouts.ranks.steps import is_whole_job
 from npu_probe.layouts.tokens.steps import stretches
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep

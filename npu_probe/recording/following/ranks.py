@@ -3,9 +3,9 @@
 import torch
 
 from npu_probe.layouts.ranks.assembly import Assembler
-from npu_probe.layouts.ranks.calls import merge_step
 from npu_probe.layouts.ranks.micro_batches import micro_batches, one_by_one
 from npu_probe.layouts.ranks.scattered import Scattered
+from npu_probe.layouts.ranks.steps import merge_step
 from npu_probe.recording.following.swaps import OtherLayout, dtype_name
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import Tensors
