@@ -241,9 +241,9 @@ class Distances:
         peak = 0.0 if masks else max(largest(target.summary) * factors[0], largest(reference.summary) * factors[1])
         squares, worst = np.zeros(3), 0.0
         for start in range(0, a.size, CHUNK):
-            x, y = a.chunk(start) * factors[0], b.chunk(start) * factors[1]
-            squares += _squares(x, y, masks, peak or 1.0)
             with np.errstate(invalid="ignore", over="ignore"):
+                x, y = a.chunk(start) * factors[0], b.chunk(start) * factors[1]
+                squares += _squares(x, y, masks, peak or 1.0)
                 worst = np.fmax.reduce(np.abs(x - y), initial=worst) if peak else 0.0
         if math.isnan(squares[0]):
             return _SPECIAL[Special.NONFINITE]

@@ -13,11 +13,11 @@ from npu_probe.analysis.align.ported.matching import match_port
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.explain import gaps
 from npu_probe.analysis.explain.across_ranks import Arising, arisings
+from npu_probe.analysis.explain.by_token import token_scores, with_position
 from npu_probe.analysis.explain.coverage import count_coverage
 from npu_probe.analysis.explain.culprits import Explainer
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
-from npu_probe.analysis.explain.positions import with_position
 from npu_probe.analysis.explain.ranks import on_ranks
 from npu_probe.analysis.explain.tokens import describe_followed
 from npu_probe.analysis.judge import rounding
@@ -67,6 +67,7 @@ class StepResult:
     follower: str = ""  # "target" or "reference", if one run followed the other
     choices: list[str] = field(default_factory=list)  # that the follower would have made otherwise
     map: dict[str, str | list[str]] = field(default_factory=dict)  # the pairs of modules that have other names
+    tokens: int = 0  # how many were matched, if the runs lay them out differently
     scores: list[TokenScore] = field(default_factory=list)
 
 
@@ -164,9 +165,7 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     for (module, _, phase), size in resolutions.items():
         if phase not in result.weakest or size > result.weakest[phase][0]:
             result.weakest[phase] = size, module
-    tokens = None if measured.following else measured.target.tokens  # a follower's logits are the leader's
-    if tokens and (tokens.is_aligned or any(v.header.config["task"] == "tokens" for v in views)):
-        result.scores = tokens.scores()
+    result.tokens, result.scores = measured.target.token_count, token_scores(measured)
     if (scale := measured.loss_scale) is not None:
         result.loss_scale = scale.sentence, scale.confirmed
     return result

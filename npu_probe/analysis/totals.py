@@ -29,6 +29,7 @@ class Totals:
         self._unchecked = self._follower = ""
         self._loss_scale: tuple[str, bool] | None = None
         self._unit = 0.0
+        self._tokens = 0
         self._scores: list[TokenScore] = []
 
     def add(self, result: Comparison, step: StepResult) -> None:
@@ -45,6 +46,7 @@ class Totals:
             self._added[key] = max(error, self._added.get(key, 0.0))
         for culprit in step.accepted:
             self._accepted.setdefault(culprit.module, culprit)
+        self._tokens += step.tokens
         self._scores += step.scores
         self._resolutions.update(step.resolutions)
         self._choices += len(step.choices)
@@ -63,6 +65,11 @@ class Totals:
             result.resolution = Resolution(typical, by_phase[phase], where, by_phase)
         if differences := [abs(each.difference) for each in self._scores]:
             result.logprobs = LogProbabilities(sum(differences) / len(differences), max(differences), self._scores)
+        if self._tokens:
+            inferred = f"The runs lay their tokens out differently, and {self._tokens:,} were matched by their ids."
+            result.notes.insert(
+                0, f"{inferred} Only the edges of modules were compared, and no code outside the model."
+            )
         ranked = sorted(self._added.items(), key=lambda each: -each[1])
         result.ranking = [Ranked(*key, error, -20 * math.log10(error)) for key, error in ranked if error]
         if (count := result.coverage.uncovered) and (self._unchecked or not (result.gaps or result.culprits)):

@@ -34,15 +34,22 @@ def _sketch(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
     return torch.cat([sums, torch.stack([kept.norm(dim=1), kept.amin(1), kept.amax(1), *counts], 1)], 1)
 
 
-def best_logits(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def best_logits(logits: torch.Tensor, ids: torch.Tensor | None) -> torch.Tensor:
     """Enough of each row to tell the log-probability of the next token, if that is among `ids` or a likely one."""
     leading, vocabulary = logits.shape[:-1], logits.shape[-1]
     first = 0 if leading.numel() <= _MOST_RANKED_ROWS or leading[-1] == 1 else -1
     count = min(_FEW_BEST if first else rows.MOST_BEST, vocabulary)
     kept = torch.full((*leading, rows.BEST + 2 * count), -1.0, dtype=torch.float32, device=logits.device)
     kept[..., rows.TOTAL] = torch.cat([part.float().logsumexp(1) for part in _chunks(logits)]).view(leading)
-    if leading.numel() == ids.numel():
-        following = ids.reshape(-1).roll(-1).clamp(0, vocabulary - 1).long().view(*leading, 1)
+    if ids is not None and leading.numel() == ids.numel():
+        following = (
+            ids.to(logits.device, non_blocking=True)
+            .reshape(-1)
+            .roll(-1)
+            .clamp(0, vocabulary - 1)
+            .long()
+            .view(*leading, 1)
+        )
         kept[..., rows.NEXT_TOKEN] = following.squeeze(-1)
         kept[..., rows.NEXT_LOGIT] = logits.gather(-1, following).squeeze(-1)
     values, tokens = logits[..., first:, :].float().topk(count, sorted=False)

@@ -1,6 +1,5 @@
 """Runs that decode, pad, pack or batch the same tokens differently."""
 
-import contextlib
 import json
 import random
 
@@ -16,43 +15,13 @@ from npu_probe.errors import ConfigError
 from tests.cases import token_layouts as layouts
 from tests.cases import token_sweep as sweep
 from tests.cases.token_layouts import SEQUENCES, language_model, once, packed, padded
+from tests.layouts.token_support import compare as compare
+from tests.layouts.token_support import first, inside
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 TASKS = pytest.mark.parametrize("task", ["tensor", "tokens"])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 OTHERS = [name for name in layouts.LAYOUTS if name != sweep.reference_for(name)]
-
-
-@pytest.fixture
-def compare(tmp_path):
-    """Records two ways to run a model. The answer must not depend on which of them is the target."""
-
-    def compare(model, target, reference=layouts.INFERENCE["right"], bug=None, grad=False, **options):
-        for name, run, context in (("target", target, bug), ("reference", reference, None)):
-            model.zero_grad()
-            capture = npu_probe.capture(
-                model, tmp_path / name, overwrite=True, **{"task": "tokens", "level": "L0"} | options
-            )
-            with context or contextlib.nullcontext(), capture, torch.set_grad_enabled(grad):
-                run(model)
-        result = npu_probe.compare(tmp_path / "target", tmp_path / "reference")
-        assert npu_probe.compare(tmp_path / "reference", tmp_path / "target").verdict == result.verdict
-        return result
-
-    return compare
-
-
-@contextlib.contextmanager
-def inside(module, change):
-    """Puts a bug into a module's own code: `change(forward, *args, **kwargs)`."""
-    forward = module.forward
-    module.forward = lambda *args, **kwargs: change(forward, *args, **kwargs)
-    yield
-    del module.forward
-
-
-def first(result):
-    return [(each.module, each.sequence, each.position) for each in result.culprits[:1]]
 
 
 @pytest.mark.parametrize("layout", OTHERS)

@@ -1,7 +1,8 @@
 """Lets one step stand against many, where two runs spread the same tokens differently over their steps."""
 
-from npu_probe.analysis.align.tokens import Tokens, has_rows
+from npu_probe.analysis.align.tokens import has_rows, tokens_of
 from npu_probe.analysis.align.view import view_of
+from npu_probe.layouts.tokens.matched import MatchedTokens
 from npu_probe.layouts.tokens.steps import JoinedSteps, stretches
 from npu_probe.storage.reader import Run
 
@@ -28,10 +29,10 @@ def with_joined_steps(target: Run, reference: Run) -> tuple[Run, Run]:
 def _need_joining(runs: tuple[Run, Run], steps: list[list[int]]) -> bool:
     """Steps that are as many need it only if the second goes on with sequences of the first."""
 
-    def tokens_of(number: int) -> Tokens:
-        return Tokens(*(view_of(run, own[number], run.ranks[0]) for run, own in zip(runs, steps, strict=True)))
+    def matched(number: int) -> MatchedTokens | None:
+        return tokens_of(*(view_of(run, own[number], run.ranks[0]) for run, own in zip(runs, steps, strict=True)))
 
-    if not tokens_of(0).differ_in_layout():
+    if (first := matched(0)) is None or not first.differ_in_layout():
         return False
-    shared = tokens_of(1).shared if len(steps[0]) == len(steps[1]) else None
-    return shared is None or any(layout.lost for layout in shared.layouts)
+    second = matched(1) if len(steps[0]) == len(steps[1]) else None
+    return second is None or any(layout.lost for layout in second.shared.layouts)

@@ -4,17 +4,15 @@ import glob
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from npu_probe.analysis.result import Culprit
 from npu_probe.layouts.copies import copied
 from npu_probe.layouts.ranks.assembly import Assembly
+from npu_probe.layouts.tokens.matched import MatchedTokens
 from npu_probe.storage.format import Header
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
-
-if TYPE_CHECKING:
-    from npu_probe.analysis.align.tokens import Tokens
 
 
 class Marks(NamedTuple):
@@ -42,7 +40,8 @@ class View:
     set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
     marks: Marks | None = None
     assemblies: Mapping[Content, Assembly] = field(default_factory=dict)  # if ranks were merged: how, for each value
-    tokens: "Tokens | None" = None  # in the target's view, if both dumps have rows
+    tokens: Callable[[], MatchedTokens | None] | None = None  # in the target's view, if both dumps have rows
+    token_count: int = 0  # if its calls were merged into one, whose values have the shape `[1, tokens, ...]`
 
     def name_of(self, value: Value) -> str | None:
         """The target's name for a parameter or buffer."""

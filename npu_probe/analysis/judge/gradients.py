@@ -109,6 +109,8 @@ class Gradients:
             self._known[name].attends |= (
                 forward is None or forward.attends or bool(forward.outer and forward.outer.attends)
             )
+            # A bias three times as wide as its layer's input is that of queries, keys and values together.
+            self._known[name].attends |= bool(forward and forward.values) and _is_triple(value, call)
         return 0.0 if flow.is_noise else outcome.allowed
 
     def finish(self) -> None:
@@ -224,3 +226,7 @@ class Gradients:
     def _uses(self) -> Counter[str | None]:
         forward = (r for r in self._measured.target.records if r.line.kind == "module" and r.line.phase == "forward")
         return Counter(v.name for r in forward if not r.recomputed for v in r.inputs if v.role == "parameter")
+
+
+def _is_triple(gradient: Value, call: ModuleCall) -> bool:
+    return call.forward is not None and gradient.shape == (3 * call.forward.values[0].line.shape[-1],)

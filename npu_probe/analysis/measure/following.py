@@ -48,5 +48,5 @@ class Following:
 def find_following(target: View, reference: View) -> Following | None:
     for side, (view, other) in enumerate(((target, reference), (reference, target))):
         if view.marks is not None and view.marks.leader == leader_id(other.header):
-            return Following(side, view.marks, bool(target.tokens and target.tokens.is_aligned))
+            return Following(side, view.marks, bool(target.token_count))
     return None

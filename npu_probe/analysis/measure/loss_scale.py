@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from npu_probe.analysis.calls import is_update
 from npu_probe.analysis.pair.records import Pair, Pairing
-from npu_probe.layouts.tokens.merging import WeightedLoss
+from npu_probe.layouts.tokens.sums import WeightedLoss
 from npu_probe.numerics.operators import scales_loss
 from npu_probe.storage.format import GRAD_SCALE
 from npu_probe.storage.records import Content, Record

@@ -42,8 +42,7 @@ class Measured:
 
 
 def measure(target: View, reference: View, noise: Noise, exact: bool = False, rtol: float | None = None) -> Measured:
-    tokens = target.tokens
-    distances = Distances(len(tokens.shared) if tokens and tokens.is_aligned and tokens.shared else 0)
+    distances = Distances(target.token_count)
     pairing = pair_records(target.records, reference.records, distances)
     loss_scale = None if exact else find_loss_scale(target.records, reference.records, pairing)
     if loss_scale is not None:

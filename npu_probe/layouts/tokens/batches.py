@@ -1,8 +1,9 @@
 """The tokens that one call of a model is given, as its integer arguments show them."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class Span(NamedTuple):
     ids: list[int]
     position: int | None  # of the first, if the call tells
 
+    def split(self, length: int) -> tuple["Span", "Span"]:
+        later = None if self.position is None else self.position + length
+        first = self._replace(places=self.places[:length], ids=self.ids[:length])
+        return first, Span(self.row, self.places[length:], self.ids[length:], later)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -36,6 +42,15 @@ class Batch:
     cached: int  # how many earlier columns its mask covers
     has_mask: bool
     is_flat: bool  # the model was given one dimension
+
+    def cut_at(self, spans: Sequence[Span]) -> "Batch":
+        """With the starts of these sequences, of which its positions may not have shown all."""
+        return replace(self, starts=np.array([span.places[0] for span in spans], np.int64))
+
+    @functools.cached_property
+    def ends(self) -> Integers:
+        """The place of each sequence's last token."""
+        return np.array([span.places[-1] for span in self.spans()], np.int64)
 
     def spans(self) -> Iterator[Span]:
         """A row is cut wherever its positions do not count on."""

@@ -1,6 +1,5 @@
 """Merges a run's calls of its model into one, whose values have a row for each token that both runs have."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,83 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_probe.layouts.copies import copy_of
-from npu_probe.layouts.derived import Derived, as_dtype, numbers, summarised
-from npu_probe.layouts.tokens.batches import Batch, Integers, batch_of, token_ids
-from npu_probe.layouts.tokens.rows import (
-    HEADS_FIRST,
-    Axes,
-    Part,
-    Shape,
-    TokenRows,
-    chosen_tokens,
-    has_rows,
-    last_tokens,
-    plain_axes,
-    unmatched,
-)
+from npu_probe.layouts.tokens.axes import Axes, AxesFinder, agreeing
+from npu_probe.layouts.tokens.batches import Integers
+from npu_probe.layouts.tokens.calls import ModelCall
+from npu_probe.layouts.tokens.rows import Part, TokenRows, has_rows, unmatched
+from npu_probe.layouts.tokens.sums import summed_shares, weighted_loss
 from npu_probe.numerics.dtypes import is_discrete
-from npu_probe.storage import format as fmt
-from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content, Record, Value
-from npu_probe.summary.model import Summary, sketch_vector
 
-Key = tuple[str, str, int]  # a module's path, the phase, and which of its calls within one call of the model
+_Key = tuple[str, str, int]  # a module's path, the phase, and which of its calls within one call of the model
 _Members = dict[int, Record]  # the records of one key, by the number of the model's call
-_UNMATCHED = "its rows could not be matched with tokens"
+_Values = dict[int, Value]  # likewise, their values at one path
 _ABOUT_LAYOUT = ("mask", "cache", "label")  # in the names of arguments that differ with it, and count by their effect
-
-
-@dataclass
-class ModelCall:
-    """One call of a model on tokens, with the records of its modules in every phase."""
-
-    root: Record
-    ids: Value
-    batch: Batch | None  # None if the dump lacks its ids
-    records: list[Record]
-
-
-def model_calls(records: Sequence[Record]) -> list[ModelCall]:
-    """Those of the first model that is given tokens. Empty if one of them is not, or an update lies between them."""
-    inside: dict[tuple[int, int | None], list[Record]] = defaultdict(list)
-    roots: list[Record] = []
-    is_updated = False
-    for record in records:
-        line, origin = record.line, record.forward or record
-        is_updated |= line.phase == "optimizer"
-        if line.kind == "module" and line.phase != "optimizer" and fmt.KERNEL not in line.flags:
-            inside[origin.step, origin.line.root].append(record)
-            if record.parent is None and line.phase == "forward" and not {"recomputed", fmt.STAGE} & {*line.flags}:
-                if is_updated:
-                    return []
-                roots.append(record)
-    found: list[ModelCall] = []
-    for root in (each for each in roots if not found or each.module == found[0].root.module):
-        own = inside[root.step, root.root]
-        forward = [record for record in own if record.phase == "forward" and record is not root]
-        ids = None if any(fmt.GRAPH in record.line.flags for record in own) else token_ids(root, forward)
-        if ids is not None:
-            found.append(ModelCall(root, ids, batch_of(root, forward, ids), own))
-        elif found:
-            return []
-    return found
-
-
-def keyed(records: Iterable[Record]) -> dict[Record, Key]:
-    """For the records of one call of the model. A backward call has the number of its forward call."""
-    counts: Counter[tuple[str, str]] = Counter()
-    keys: dict[Record, Key] = {}
-    for record in records:
-        place = record.module, "recomputed" if record.recomputed else record.phase
-        keys[record] = (*place, keys[record.forward][2] if record.forward in keys else counts[place])
-        counts[place] += 1
-    return keys
-
-
-class WeightedLoss(Derived):
-    """The losses of several calls, each times the gradient that it was given. So it holds any loss scale too."""
-
-    __slots__ = ()
 
 
 class Shared(NamedTuple):
@@ -96,18 +30,16 @@ class Shared(NamedTuple):
     is_shifted: bool = False  # the runs count positions from different starts
     is_all: bool = True  # neither run has further tokens that a loss or a gradient would depend on
     is_accumulated: bool = False  # a run has several calls, whose losses count by their weights
+    wants_loss: bool = True  # not if the other run has no labels to compute one from
 
 
 @dataclass
 class _Seen:
-    """What the walk through one call of the model has met so far."""
+    """One call of the model, and what the walk through it has met so far."""
 
-    batch: Batch
+    finder: AxesFinder
     places: Integers  # of its shared tokens
     tokens: Integers  # their numbers
-    axes: dict[Content, Axes] = field(default_factory=dict)
-    recent: list[Content] = field(default_factory=list)  # the last real values that had all tokens
-    chosen: tuple[Shape, Axes] | None = None  # the leading shape of the last value that had only some
     ignored: set[str | None] = field(default_factory=set)  # the fingerprints of what only describes the layout
     rotated: set[str | None] = field(default_factory=set)  # and of what was computed from shifted positions
 
@@ -121,23 +53,24 @@ class Merger:
         order = np.argsort(slots[:, 0], kind="stable")
         groups = np.split(order, np.searchsorted(slots[order, 0], range(1, len(calls))))
         self._seen = {
-            n: _Seen(c.batch, slots[g, 1], g)
-            for n, (c, g) in enumerate(zip(calls, groups, strict=True))
-            if c.batch and g.size
+            number: _Seen(AxesFinder(call.batch), slots[tokens, 1], tokens)
+            for number, (call, tokens) in enumerate(zip(calls, groups, strict=True))
+            if call.batch and tokens.size
         }
-        self._values: dict[tuple[Content, ...], Content | None] = {}
-        self._keys: dict[Record, Key] = {}
-        self._rotated: set[Record] = set()  # the calls that give such values
-        self._members: dict[Key, _Members] = defaultdict(dict)
-        self._order: dict[Key, tuple[int, ...]] = {}
+        self._values: dict[tuple[tuple[Content, int], ...], Content | None] = {}
+        self._keys: dict[Record, _Key] = {}
+        self._members: dict[_Key, _Members] = defaultdict(dict)
+        self._order: dict[_Key, tuple[int, int]] = {}
+        self._rotated: set[Record] = set()  # the calls that give what was computed from shifted positions
+        self.holders: dict[Content, Content] = {}  # by the value of a single call: the merged one with its rows
         for number in self._seen:
             self._list(number)
         self._parents = {record.parent for record in self._keys}
-        self.merged = {key: self._merge(self._members[key]) for key in sorted(self._order, key=self._order.__getitem__)}
-        self.records, self.has_all_tokens = list(self.merged.values()), shared.is_all
-        # By the value of a single call: the merged value that holds its rows.
-        self.holders = {each: whole for parts, whole in self._values.items() if whole for each in parts}
-        for key, record in self.merged.items():
+        self._merged = {
+            key: self._merge(self._members[key]) for key in sorted(self._order, key=self._order.__getitem__)
+        }
+        self.records = list(self._merged.values())
+        for key, record in self._merged.items():
             first = next(iter(self._members[key].values()))
             record.parent, record.forward = (self._merged_of(each) for each in (first.parent, first.forward))
             record.line.call, record.line.root = key[2], 0
@@ -145,25 +78,22 @@ class Merger:
     def _merged_of(self, record: Record | None) -> Record | None:
         while record is not None and record not in self._keys:
             record = record.parent
-        return record and self.merged[self._keys[record]]
+        return record and self._merged[self._keys[record]]
 
     def _list(self, number: int) -> None:
         """A module that earlier calls have not run, such as an expert, takes its place behind the one before it."""
-        call = self._calls[number]
-        last: tuple[int, ...] = (0,)
-        keys = keyed(r for r in call.records if self._shared.is_all or (r.phase == "forward" and not r.recomputed))
+        call, is_first, before = self._calls[number], not self._order, 0
+        keys = _keyed(r for r in call.records if self._shared.is_all or (r.phase == "forward" and not r.recomputed))
         self._keys |= keys
         for record, key in keys.items():
             self._members[key][number] = record
-            last = self._order.setdefault(
-                key, (last[0], len(self._order)) if number != next(iter(self._seen)) else (len(self._order),)
-            )
+            count = len(self._order)
+            before = self._order.setdefault(key, (count if is_first else before, count))[0]
         told = (v for v in call.root.inputs if is_discrete(v.dtype) and v is not call.ids and "pos" not in v.path)
         self._seen[number].ignored = {value.fingerprint for value in told} - {call.ids.fingerprint, None}
 
     def _merge(self, members: _Members) -> Record:
-        first = next(iter(members.values()))
-        record = copy_of(first)
+        record = copy_of(next(iter(members.values())))
         record.inputs, record.outputs = (self._ports(members, is_result) for is_result in (False, True))
         line = record.line
         line.returned = {}  # such as a cache, which only one layout has
@@ -171,48 +101,49 @@ class Merger:
         return record
 
     def _ports(self, members: _Members, is_result: bool) -> list[Value]:
-        by_path: dict[tuple[str, str], dict[int, Value]] = defaultdict(dict)
+        by_path: dict[tuple[str, str], _Values] = defaultdict(dict)
         for number, record in members.items():
             for value in record.outputs if is_result else record.inputs:
-                by_path[value.path, value.role][number] = value
+                if value.content.size:  # an expert may be called with no tokens
+                    by_path[value.path, value.role][number] = value
         merged = []
         for (path, role), values in by_path.items():
             if (content := self._port(members, values, is_result)) is not None:
                 merged.append(Value(path, content, role, next(iter(values.values())).written))
         return merged
 
-    def _port(self, members: _Members, values: dict[int, Value], is_result: bool) -> Content | None:
+    def _port(self, members: _Members, values: _Values, is_result: bool) -> Content | None:
+        """None for a value that is left out, because it counts only by its effect."""
         number, value = next(iter(values.items()))
         record, contents = members[number], [each.content for each in values.values()]
-        if record.phase == "backward" and is_result and value.written:  # `.grad`, which has summed all passes
+        is_gradient = record.phase == "backward"
+        if is_gradient and is_result and value.written:  # `.grad`, which has summed all passes
             return contents[-1]
-        if any(each.written for each in values.values()) and value.role != "activation":
-            return None
         if value.role in ("parameter", "buffer"):
-            return (
-                contents[0]
-                if len({each.fingerprint for each in values.values()}) == 1 or value.role == "parameter"
-                else None
-            )
-        if record.phase == "backward" and is_result and _is_of_parameter(record, value):
-            return _sum(contents, self._shared.is_sketched)
+            changed = [each.content for each in values.values() if each.fingerprint != value.fingerprint]
+            is_state = any(each.written for each in values.values()) or (changed and value.role == "buffer")
+            return None if is_state else [*changed, value.content][0]
+        if is_gradient and is_result and _is_of_parameter(record, value):
+            return summed_shares(contents, self._shared.is_sketched)
         if not value.shape:
-            return self._loss(values) if record.phase == "forward" and is_result else None
-        if (
-            self._shared.is_shifted
-            and is_result == (record.phase != "backward")
-            and self._has_positions(record, value, number)
-        ):
+            return self._loss(values) if is_result and not is_gradient else None
+        if self._shared.is_shifted and is_result != is_gradient and self._has_positions(record, value, number):
             self._rotated.add(record)
             for number, each in values.items():
                 self._seen[number].rotated |= {each.fingerprint} - {None}
             return None
         if not is_result and self._is_ignored(record, value, number):
             return None
-        key = tuple(contents)
-        if key not in self._values:
-            self._values[key] = self._by_token(members, values, is_result)
-        return self._values[key]
+        return self._by_token(members, values, is_result)
+
+    def _loss(self, values: _Values) -> Content | None:
+        like = next(iter(values.values())).content
+        if not self._shared.wants_loss:
+            return None
+        if not self._shared.is_all:
+            return unmatched(like, "it sums over tokens that only one run has")
+        losses = [(self._calls[number], value) for number, value in values.items()]
+        return weighted_loss(losses) if self._shared.is_accumulated else like
 
     def _is_ignored(self, record: Record, value: Value, number: int) -> bool:
         """Whether it only describes the layout. It counts all the same where it is looked up in a table."""
@@ -235,130 +166,59 @@ class Merger:
         is_given = any(self._is_positional(value, number) for value in record.inputs)
         return is_given and all(value.role != "parameter" for value in record.inputs)
 
-    def _by_token(self, members: _Members, values: dict[int, Value], is_result: bool) -> Content | None:
-        like = next(iter(values.values())).content
-        if all(_is_over_keys(value.shape, self._seen[number].batch) for number, value in values.items()):
+    def _by_token(self, members: _Members, values: _Values, is_result: bool) -> Content | None:
+        number, first = next(iter(values.items()))
+        record, like = members[number], first.content
+        if all(self._seen[n].finder.is_over_keys(members[n], value) for n, value in values.items()):
             return None
-        found = self._axes(members, values, is_result)
-        if found is None or not all(
-            has_rows(values[n].content, axes, self._shared.is_sketched) for n, axes in found.items()
-        ):
-            is_cache = any(value.written for value in values.values()) or not is_result
-            return None if is_cache and (is_discrete(like.line.dtype) or found is None) else unmatched(like, _UNMATCHED)
-        parts = []
-        for number, axes in found.items():
-            seen, content = self._seen[number], values[number].content
-            seen.axes[content], rows = axes, axes.rows[seen.places]
-            if not is_discrete(like.line.dtype) and (axes.rows >= 0).all():
-                seen.recent = [content, *seen.recent[:3]]
-            parts.append(Part(content, axes, rows[rows >= 0], seen.tokens[rows >= 0]))
-        if len({part.content.line.dtype for part in parts}) > 1 and not self._shared.is_sketched:
+        found = self._axes(members, values, is_result and record.parent is None and record.phase == "forward")
+        is_sketched = self._shared.is_sketched and not all(
+            is_discrete(v.dtype) or len(v.shape) < 2 for v in values.values()
+        )
+        if found is None or not all(has_rows(values[n].content, axes, is_sketched) for n, axes in found.items()):
+            is_cache = not is_result or any(value.written for value in values.values())
+            is_left_out = is_cache and (is_discrete(like.line.dtype) or found is None)
+            return None if is_left_out else unmatched(like, "its rows could not be matched with tokens")
+        if record.phase == "backward" and any(axes.is_broadcast for axes in found.values()):
+            return unmatched(like, "it is summed over the batch")
+        if not is_sketched and len({value.dtype for value in values.values()}) > 1:
             return unmatched(like, "its calls gave it different dtypes")
-        features = parts[0].axes.features(like.line.shape)
-        return TokenRows(parts, len(self._shared.slots), features, self._shared.is_sketched)
+        key = tuple((values[n].content, hash(axes.rows.tobytes())) for n, axes in found.items())
+        if key not in self._values:
+            parts = [self._part(n, values[n].content, axes) for n, axes in found.items()]
+            whole = TokenRows(parts, len(self._shared.slots), found[number].features(first.shape), is_sketched)
+            self._values[key] = whole
+            self.holders |= {part.content: whole for part in parts}
+        return self._values[key]
 
-    def _axes(self, members: _Members, values: dict[int, Value], is_result: bool) -> dict[int, Axes] | None:
-        """In each call the value must have the same features, which settles what a lone shape leaves open."""
-        ways = {n: self._known(n, members[n], v) or plain_axes(v.shape, self._seen[n].batch) for n, v in values.items()}
-        if (found := _agreeing(ways, values)) is not None:
-            return found
-        for number, value in values.items():
-            ways[number] = [*self._chosen(number, value), *ways[number]]
-            if (
-                is_result
-                and members[number].parent is None
-                and (last := last_tokens(value.shape, self._seen[number].batch))
-            ):
-                ways[number].append(last)
-        return _agreeing(ways, values)
-
-    def _known(self, number: int, record: Record, value: Value) -> list[Axes]:
-        """A gradient has the axes of its value, and a result those of an input with the same leading dimensions."""
-        known = self._seen[number].axes
-        if value.content in known:
-            return [known[value.content]]
-        if record.phase == "backward":
-            forward = (*record.forward.inputs, *record.forward.outputs) if record.forward else ()
-            return [
-                known[v.content]
-                for v in forward
-                if v.path == value.path and v.shape == value.shape and v.content in known
-            ][:1]
-        return []
-
-    def _chosen(self, number: int, value: Value) -> list[Axes]:
+    def _part(self, number: int, content: Content, axes: Axes) -> Part:
         seen = self._seen[number]
-        found = (chosen_tokens(value.content, source, seen.axes[source]) for source in seen.recent)
-        if (axes := next(filter(None, found), None)) is not None:
-            seen.chosen = value.shape[:-1], axes
-        return [seen.chosen[1]] if seen.chosen and seen.chosen[0] == value.shape[:-1] else []
+        seen.finder.note(content, axes)
+        rows = axes.rows[seen.places]
+        return Part(content, axes, rows[rows >= 0], seen.tokens[rows >= 0])
 
-    def _loss(self, values: dict[int, Value]) -> Content | None:
-        """Of several calls, the sum that was differentiated: each loss times the gradient that it was given."""
-        like = next(iter(values.values()))
-        if not self._shared.is_all:
-            return None
-        total = 0.0
-        for number, value in values.items():
-            call = self._calls[number]
-            given = (v for r in call.records if r.forward is call.root for v in r.inputs if v.path == value.path)
-            weight = (
-                next((known_elements(v.content) for v in given), None) if self._shared.is_accumulated else np.ones(1)
-            )
-            if weight is None or (loss := known_elements(value.content)) is None:
-                return unmatched(like.content, "no backward pass shows how the calls' losses are weighted")
-            total += float(weight[0] * loss[0])
-        kind = WeightedLoss if self._shared.is_accumulated else Derived
-        return kind(like.content, (), lambda: as_dtype(np.array([total]), like.dtype))
+    def _axes(self, members: _Members, values: _Values, is_final: bool) -> dict[int, Axes] | None:
+        """In each call the value must have the same features, which settles what a lone shape leaves open."""
+        finders = {number: self._seen[number].finder for number in values}
+        if is_final:
+            return agreeing({n: finders[n].promised(value) for n, value in values.items()}, values)
+        ways = {n: finders[n].evident(members[n], value) for n, value in values.items()}
+        return agreeing(ways, values) or agreeing(
+            {n: finders[n].chosen(v) + ways[n] for n, v in values.items()}, values
+        )
 
 
-def _agreeing(ways: dict[int, list[Axes]], values: dict[int, Value]) -> dict[int, Axes] | None:
-    """One way for each call, all of one form. None also if heads cannot be told from as many tokens."""
-    forms = {n: {_form(axes, values[n].shape): axes for axes in reversed(each)} for n, each in ways.items()}
-    widest = max(values, key=lambda number: values[number].content.size)
-    common = [form for axes in ways[widest] if (form := _form(axes, values[widest].shape))]
-    common = [form for form in common if all(form in each for each in forms.values())]
-    if not common or (common[0][0], not common[0][1]) in common:
-        return None
-    return {number: each[common[0]] for number, each in forms.items()}
-
-
-def _form(axes: Axes, shape: Shape) -> tuple[Shape, bool]:
-    return axes.features(shape), axes.order == HEADS_FIRST and shape[1] > 1
-
-
-def _is_over_keys(shape: Shape, batch: Batch) -> bool:
-    """Whether it may hold attention's weights, whose columns are tokens too."""
-    length = batch.ids.shape[1]
-    keys = {length + batch.cached, length if batch.positions is None else int(batch.positions.max()) + 1}
-    return len(shape) == 4 and shape[2] == length and shape[3] in keys
+def _keyed(records: Iterable[Record]) -> dict[Record, _Key]:
+    """For the records of one call of the model. A backward call has the number of its forward call."""
+    counts: Counter[tuple[str, str]] = Counter()
+    keys: dict[Record, _Key] = {}
+    for record in records:
+        place = record.module, "recomputed" if record.recomputed else record.phase
+        keys[record] = (*place, keys[record.forward][2] if record.forward in keys else counts[place])
+        counts[place] += 1
+    return keys
 
 
 def _is_of_parameter(record: Record, value: Value) -> bool:
-    return record.forward is not None and any(
-        v.role == "parameter" and v.path == value.path for v in record.forward.inputs
-    )
-
-
-def _sum(contents: list[Content], is_sketched: bool) -> Content:
-    """The calls' shares of a parameter's gradient. Sketches add up, and then tell the norm too."""
-    like = contents[0]
-    if not is_sketched and all(content.saved for content in contents):
-        if len(contents) == 1:
-            return like
-        return Derived(
-            like, like.line.shape, lambda: as_dtype(sum(map(numbers, contents[1:]), numbers(like)), like.line.dtype)
-        )
-    sketches = [
-        sketch for each in contents if not each.borrowed and (sketch := sketch_vector(each.summary)) is not None
-    ]
-    if len(sketches) < len(contents):
-        return unmatched(like, "its shares have no sketches to add up")
-    total = np.sum(sketches, 0)
-    nans, infs = (sum(getattr(each.summary, count) or 0 for each in contents) for count in ("nan_count", "inf_count"))
-    norm = math.hypot(*total)
-    return summarised(
-        like,
-        like.line.shape,
-        Summary(None, None, None, norm, min(nans, 1), min(infs, 1), None, total.astype("<f4").tobytes(), norm),
-    )
+    given = record.forward.inputs if record.forward else []
+    return any(each.role == "parameter" and each.path == value.path for each in given)

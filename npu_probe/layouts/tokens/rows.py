@@ -1,8 +1,7 @@
-"""Which token each row of a value belongs to, and values that are put together from such rows."""
+"""Values that are put together from the rows of a run's calls, one for each token."""
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,82 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npu_probe.layouts.derived import Array, Derived, bits, numbers, summary_of
-from npu_probe.layouts.tokens.batches import Batch, Integers
-from npu_probe.numerics.dtypes import is_discrete
+from npu_probe.layouts.tokens.axes import HEADS_FIRST, Axes, Shape
+from npu_probe.layouts.tokens.batches import Integers
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content
 from npu_probe.summary import rows as fields
 from npu_probe.summary.model import Summary
-
-Shape = tuple[int, ...]
-HEADS_FIRST = 0, 2, 1, 3  # the order that brings the tokens of `[batch, heads, tokens, size]` to the front
-
-
-class Axes(NamedTuple):
-    """How a tensor holds a call's tokens. `rows` has the row of each token, or -1."""
-
-    order: Shape  # of its dimensions, such that those of the tokens come first
-    leading: int  # how many they are
-    rows: Integers
-
-    def features(self, shape: Shape) -> Shape:
-        return tuple(shape[axis] for axis in self.order[self.leading :])
-
-    def by_row(self, array: Array) -> Array:
-        """Of the tensor, or of the sketches of its last dimension."""
-        ordered = array.transpose(self.order)
-        return ordered.reshape(math.prod(ordered.shape[: self.leading]), *ordered.shape[self.leading :])
-
-
-def plain_axes(shape: Shape, batch: Batch) -> list[Axes]:
-    """The ways in which a tensor of this shape may have a row for each token, the likeliest first."""
-    (count, length), kept = batch.ids.shape, tuple(range(len(shape)))
-    places = np.arange(count * length)
-    ways = [
-        (shape[:2] == (count, length) or shape[:2] == (1, count * length), Axes(kept, 2, places)),
-        (len(shape) == 4 and (shape[0], shape[2]) == (count, length), Axes(HEADS_FIRST, 2, places)),
-        (shape[:1] == (count * length,), Axes(kept, 1, places)),
-        (len(shape) > 2 and shape[:2] == (length, count), Axes((1, 0, *kept[2:]), 2, places)),
-        (shape[:2] == (1, length), Axes(kept, 2, places % length)),  # one for all rows of the batch
-        (shape[:1] == (length,) and len(shape) < 3, Axes(kept, 1, places % length)),
-    ]
-    return [axes for fits, axes in ways if fits]
-
-
-def last_tokens(shape: Shape, batch: Batch) -> Axes | None:
-    """For a model's result that has only the last columns, or one row for each sequence."""
-    count, length = batch.ids.shape
-    rows = np.full((count, length), -1)
-    if len(shape) == 3 and shape[0] == count and 0 < shape[1] < length:
-        rows[:, -shape[1] :] = np.arange(count * shape[1]).reshape(count, -1)
-    elif len(shape) == 2 and shape[0] == count:
-        rows[np.arange(count), length - 1 - batch.is_real[:, ::-1].argmax(1)] = np.arange(count)
-    else:
-        return None
-    return Axes(tuple(range(len(shape))), len(shape) - 1, rows.reshape(-1))
-
-
-def chosen_tokens(content: Content, source: Content, axes: Axes) -> Axes | None:
-    """For a value whose rows all are rows of an earlier one, as the inputs of an expert or of the last layer are."""
-    shape, is_saved = content.line.shape, content.saved and source.saved
-    if (
-        len(shape) not in (2, 3)
-        or axes.features(source.line.shape) != shape[-1:]
-        or content.line.dtype != source.line.dtype
-    ):
-        return None
-    mine, theirs = (each if is_saved else each.rows for each in (content, source))
-    if mine is None or theirs is None:
-        return None
-    known, places = axes.by_row(bits(theirs)), defaultdict[bytes, list[int]](list)
-    for place in np.flatnonzero(axes.rows >= 0)[::-1]:
-        places[known[axes.rows[place]].tobytes()].append(int(place))
-    rows = np.full(len(axes.rows), -1)
-    for number, row in enumerate(bits(mine).reshape(-1, mine.line.shape[-1])):
-        if not (equal := places.get(row.tobytes())):
-            return None
-        rows[equal.pop() if len(equal) > 1 else equal[0]] = number
-    return Axes(tuple(range(len(shape))), len(shape) - 1, rows)
 
 
 class Part(NamedTuple):
@@ -112,7 +41,7 @@ class TokenRows(Derived):
         if any(part.content.line.status != like.line.status for part in parts):
             self.line.status = fmt.MEASURED
         self.parts, self.features = parts, features
-        self._is_sketched = is_sketched and not is_discrete(like.line.dtype)
+        self._is_sketched = is_sketched
         self._kept: Array | None = None
         self.present = np.zeros(count, bool)
         self.present[np.concatenate([part.tokens for part in parts])] = True
@@ -168,7 +97,7 @@ class TokenRows(Derived):
 
 def has_rows(content: Content, axes: Axes, is_sketched: bool) -> bool:
     """Whether the dump holds enough to tell one of its tokens from another."""
-    if not is_sketched or is_discrete(content.line.dtype):
+    if not is_sketched:
         return content.saved
     return (
         (content.saved or content.rows is not None)

@@ -3,6 +3,7 @@
 Only ids and positions decide, and never an activation, so a wrong value cannot find a partner that suits it better.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from rapidfuzz.distance import Indel
 from npu_probe.layouts.tokens.batches import Batch, Span
 
 _FIRST_POSITIONS = 2  # some models count from 1 or 2
+_MOST_SOUGHT = 64  # sequences that are held against all others; any further ones have no partner
 _RELATED = 0.5  # the share of their tokens that two versions of one prompt have in common
 
 
@@ -27,6 +29,7 @@ class Sequence:
     positions: list[int] = field(default_factory=list)  # as the model was told
     prompt: int = 0  # how many tokens came before those that were fed one by one
     node: "Node | None" = None  # how far it has come in the other run's sequences
+    before: "Sequence | None" = None  # the same text less its last token, in a loop that keeps no cache
 
     @property
     def is_decoded(self) -> bool:
@@ -81,6 +84,9 @@ class Layout:
     def add(self, batch: Batch) -> list[tuple[Span, Sequence]]:
         """Returns the call's spans, each with the sequence that it is now the end of."""
         spans = list(batch.spans())
+        if len(batch.ids) == 1 and batch.positions is not None and not batch.starts.size:
+            whole, spans = spans, [part for span in spans for part in self._parts(span)]
+            batch = batch.cut_at(spans) if len(spans) > len(whole) else batch
         is_grid = len({span.row for span in spans}) == len(spans)
         rows = self._rows if is_grid and self.batches and len(self.batches[-1].ids) == len(batch.ids) else {}
         owners = {} if rows and len(batch.ids) > 1 else self._by_position(spans)
@@ -90,6 +96,8 @@ class Layout:
             if owner is None:
                 self.lost += len(span.ids)
             else:
+                if not owner.ids and (above := rows.get(span.row)) and above.ids == span.ids[:-1]:
+                    owner.before = above
                 self._extend(owner, span, batch)
                 placed.append((span, owner))
         self.batches.append(batch)
@@ -102,6 +110,21 @@ class Layout:
         is_alone = batch.ids.shape[1] > 1 and not batch.has_mask
         return len(set(sequence.ids)) == 1 and (len(sequence.ids) > 1 or is_alone)
 
+    def _parts(self, span: Span) -> Iterator[Span]:
+        """Two requests can stand side by side with positions that count on, as when they decode at 7 and at 8."""
+        while span.position is not None and len(span.ids) > 1:
+            waiting = [each for each in self._by_next[span.position] if span.position]
+            fitting = [each for each in waiting if _depth(each.node, span)] or waiting
+            if fitting:
+                length = max(1 if each.is_decoded else _depth(each.node, span) or 1 for each in fitting)
+            else:
+                length = _depth(self._guide, span)
+            if not 0 < length < len(span.ids) or not self._by_next[span.position + length]:
+                break
+            first, span = span.split(length)
+            yield first
+        yield span
+
     def _by_position(self, spans: list[Span]) -> dict[int, Sequence]:
         """An engine mostly keeps its requests in order. They change places only where the guide demands that."""
         waiting: dict[int, list[int]] = defaultdict(list)
@@ -111,14 +134,18 @@ class Layout:
         owners: dict[int, Sequence] = {}
         for position, numbers in waiting.items():
             free = sorted(self._by_next[position], key=lambda sequence: (-sequence.slots[-1][0], sequence.slots[-1][1]))
-            owners |= {n: each for n, each in zip(numbers, free, strict=False) if _depth(each.node, spans[n])}
-            for needs_guide in (True, False):
-                taken = set(owners.values())
-                for number in (n for n in numbers if n not in owners):
-                    fitting = (s for s in free if s not in taken and (not needs_guide or _depth(s.node, spans[number])))
-                    if (owner := next(fitting, None)) is not None:
-                        owners[number] = owner
-                        taken.add(owner)
+            own = {n: each for n, each in zip(numbers, free, strict=False) if _depth(each.node, spans[n])}
+            taken, by_next_id = set(own.values()), defaultdict[int | None, list[Sequence]](list)
+            for sequence in reversed(free):
+                for id in (None, *(sequence.node.children if sequence.node else ())):
+                    by_next_id[id].append(sequence)
+            for needs_guide, number in itertools.product((True, False), numbers):
+                fitting = by_next_id[spans[number].ids[0] if needs_guide else None]
+                while fitting and number not in own:
+                    if (sequence := fitting.pop()) not in taken:
+                        own[number] = sequence
+                        taken.add(sequence)
+            owners |= own
         return owners
 
     def _owner(self, span: Span, above: Sequence | None, batch: Batch) -> Sequence | None:
@@ -192,20 +219,16 @@ class Match(NamedTuple):
 def match_sequences(target: Layout, reference: Layout) -> list[Match]:
     """Those that are equal, or of which one begins the other; then, of the rest, those that are most alike."""
     sides = [_without_fillers(target, reference), _without_fillers(reference, target)]
-    for number, sequence in (*enumerate(sides[0]), *enumerate(sides[1])):
-        sequence.number = number
+    for sequences in sides:
+        numbers = itertools.count()
+        for sequence in sequences:
+            sequence.number = sequence.before.number if sequence.before else next(numbers)
     matches = [Match(*each) for each in _partners(sides[0], sides[1])]
     taken = {match.reference for match in matches}
     matches += [Match(b, a, n) for a, b, n in _partners([s for s in sides[1] if s not in taken], sides[0])]
     taken = {each for match in matches for each in match[:2]}
-    left = {number: each.ids for number, each in enumerate(sides[1]) if each not in taken}
-    for sequence in (each for each in sides[0] if each not in taken):
-        if found := process.extractOne(sequence.ids, left, scorer=_likeness, processor=None):
-            other = sides[1][int(found[2])]
-            length = _common(sequence.ids, other.ids)
-            if not taken or found[1] > _RELATED or length >= min(sequence.prompt, other.prompt):
-                matches.append(Match(sequence, other, length))
-                del left[int(found[2])]
+    mine, theirs = ([each for each in own if each not in taken] for own in sides)
+    matches += _most_alike(mine, theirs, needs_likeness=bool(taken))
     return sorted(matches, key=lambda match: match.target.number)
 
 
@@ -232,6 +255,21 @@ def _common(a: list[int], b: list[int]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _likeness(a: list[int], b: list[int], **_: object) -> float:
-    """The share of tokens in common. Of two that were generated from one prompt, only the beginning counts."""
-    return max(Indel.normalized_similarity(a, b), _common(a, b) / (_common(a, b) + 8))
+def _most_alike(mine: list[Sequence], theirs: list[Sequence], needs_likeness: bool) -> Iterator[Match]:
+    """Those that were generated from one prompt, and then those with most tokens in common."""
+    tree, left = tree_of(theirs), {other: other.ids for other in theirs}
+    unpaired = []
+    for sequence in mine:
+        path = tree.path(sequence.ids)
+        other = path[-1].through if path else None
+        if other is not None and other in left and len(path) >= min(sequence.prompt, other.prompt):
+            del left[other]
+            yield Match(sequence, other, len(path))
+        else:
+            unpaired.append(sequence)
+    for sequence in unpaired[:_MOST_SOUGHT]:
+        found = process.extractOne(sequence.ids, left, scorer=Indel.normalized_similarity, processor=None)
+        if found and (found[1] > _RELATED or not needs_likeness):
+            other = found[2]
+            del left[other]
+            yield Match(sequence, other, _common(sequence.ids, other.ids))

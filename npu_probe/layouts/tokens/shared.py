@@ -41,6 +41,7 @@ class SharedTokens:
     def positions(self) -> Integers:
         return np.array([position for _, position in self._places], np.int64)
 
+    @functools.cached_property
     def following(self) -> Integers:
         """The token after each, in the run that goes on further, or -1."""
         longer = {match: max(match.target.ids, match.reference.ids, key=len) for match in self.matches}
@@ -89,12 +90,12 @@ class SharedTokens:
         return {id for batch in batches for id in batch.ids[~batch.is_real].tolist()}
 
 
-def are_twins(target: Listed[Batch], reference: Listed[Batch]) -> bool:
-    """Whether each call of the run with fewer has the tokens of one of the other, in the same places or flattened."""
+def unlike_calls(target: Listed[Batch], reference: Listed[Batch]) -> tuple[bool, bool]:
+    """For each run, whether it has a call that the other lacks, with those tokens in the same places or flattened."""
     is_flat = target[0].is_flat != reference[0].is_flat
 
     def key(batch: Batch) -> object:
         return is_flat or batch.ids.shape, batch.ids.tobytes(), batch.is_real.tobytes()
 
-    fewer, more = sorted((target, reference), key=len)
-    return set(map(key, fewer)) <= set(map(key, more))
+    mine, theirs = set(map(key, target)), set(map(key, reference))
+    return bool(mine - theirs), bool(theirs - mine)

@@ -3,17 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 import torch
 
 from npu_probe.layouts.derived import Array, Derived, numbers
+from npu_probe.layouts.tokens.axes import last_tokens, plain_axes
 from npu_probe.layouts.tokens.batches import Batch, Integers, may_be_tokens, read_batch
-from npu_probe.layouts.tokens.merging import Merger, ModelCall, Shared, model_calls
-from npu_probe.layouts.tokens.rows import TokenRows, last_tokens, plain_axes
+from npu_probe.layouts.tokens.calls import ModelCall, model_calls
+from npu_probe.layouts.tokens.merging import Merger, Shared
+from npu_probe.layouts.tokens.rows import TokenRows
 from npu_probe.layouts.tokens.sequences import Layout, Node, tree_of
-from npu_probe.layouts.tokens.shared import SharedTokens, are_twins
+from npu_probe.layouts.tokens.shared import SharedTokens, unlike_calls
 from npu_probe.numerics.dtypes import is_discrete
 from npu_probe.recording.following.leader import LeaderStep
 from npu_probe.recording.following.swaps import OtherLayout, is_plain
@@ -42,7 +45,7 @@ def batch_given(given: Tensors) -> Batch | None:
 def differs_in_layout(records: list[Record], own: Batch) -> bool:
     """Whether the leader's calls hold the sequences of this first call of the follower, and in another way."""
     batches = [call.batch for call in model_calls(records) if call.batch is not None]
-    if not batches or are_twins(batches[:1], [own]):
+    if not batches or not any(unlike_calls(batches[:1], [own])):
         return False
     shared = SharedTokens(batches, [own])
     is_related = any(not match.has_parted for match in shared.matches)
@@ -63,7 +66,12 @@ class _Rows(OtherLayout):
         assert isinstance(theirs, TokenRows)
         ways = [*plain_axes(shape, self._batch), *filter(None, [last_tokens(shape, self._batch)] * (len(shape) == 3))]
         axes = next((each for each in ways if math.prod(each.features(shape)) == math.prod(theirs.features)), None)
-        if axes is None or own.is_complex() or own.is_floating_point() == is_discrete(self.dtype):
+        if (
+            axes is None
+            or (self.role == "gradient" and axes.is_broadcast)
+            or own.is_complex()
+            or own.is_floating_point() == is_discrete(self.dtype)
+        ):
             return None
         rows = np.where(theirs.present, axes.rows[self._places], -1)
         dtype = "float32" if own.is_floating_point() and torch.float64 is not own.dtype else "float64"
@@ -100,7 +108,9 @@ class TokenLeader(LeaderStep):
         """Before a call of the model; `counts` are of its modules' calls so far. Returns how many tokens it lacks."""
         if self._own is None:
             batches = (call.batch for call in self._model_calls if call.batch is not None)
-            self._tree = tree_of(Layout(batches, tree_of(Layout([batch]).sequences)).sequences)
+            layout = Layout(batches, tree_of(Layout([batch]).sequences))
+            self._tree = tree_of(layout.sequences)
+            self._model_calls = [replace(a, batch=b) for a, b in zip(self._model_calls, layout.batches, strict=True)]
             self._own = Layout(guide=self._tree)
         slots, places = [], []
         for span, sequence in self._own.add(batch):
@@ -108,11 +118,13 @@ class TokenLeader(LeaderStep):
             if len(path) > first and (theirs := next(iter(path[-1].ending), path[-1].through)) is not None:
                 slots += theirs.slots[first : len(path)]
                 places += span.places[: len(path) - first].tolist()
-        records = Merger(self._model_calls, Shared(slots, is_sketched=False)).records if slots else []
+        records = Merger(self._model_calls, Shared(slots, False, wants_loss=False)).records if slots else []
         taken = np.array(places, np.int64)
         for record in records:
             for side in (record.inputs, record.outputs):
-                side[:] = [_Rows(value, batch, taken) for value in side if isinstance(value.content, TokenRows)]
+                side[:] = [
+                    _Rows(value, self._own.batches[-1], taken) for value in side if isinstance(value.content, TokenRows)
+                ]
         self._current = self._by_root[root] = LeaderStep(records)
         self._backward.update(self._current._backward)
         self._before = Counter({path: count for (path, is_repeated), count in counts.items() if not is_repeated})

@@ -1,4 +1,4 @@
-"""What `task="tokens"` adds at the edges of modules: integers whole, and a sketch of each row of real values."""
+"""What `task="tokens"` adds at the edges of modules: integers and vectors whole, and a sketch of each other row."""
 
 import torch
 
@@ -27,7 +27,7 @@ def add_rows_of(values: Values, tensor: torch.Tensor, known: Known, role: str, c
     meter = values.meter
     if known.saved or known.id in meter.sketched or not (known.measured or known.borrows):
         return
-    if not tensor.is_floating_point():
+    if not tensor.is_floating_point() or tensor.dim() == 1:
         if tensor.dim() <= _MOST_SAVED_DIMENSIONS and not tensor.is_complex():
             values.read(tensor, role, choice._replace(save=True))  # the reader merges the two values
     elif tensor.dim() > 1 and (whole := _whole(tensor)) is not None and (sketches := _sketches(whole)) is not None:
@@ -57,12 +57,15 @@ def _sketches(tensor: torch.Tensor) -> Snapshot | None:
 
 
 def add_logits(values: Values, given: Tensors, results: Tensors, ports: list[Port[Known]]) -> None:
-    """For a call of the model itself. Its logits are the result of that name, or else its only one."""
-    integers = sorted((each for each in given if each[1].dtype in _ID_DTYPES), key=lambda each: "input" not in each[0])
-    ids = _whole(integers[0][1]) if integers else None
-    for (path, tensor), (_, known, _, _) in zip(results, ports, strict=False):
-        is_logits = (path.endswith(".logits") or len(results) == 1) and known.id in values.meter.sketched
-        if is_logits and ids is not None and (logits := _whole(tensor)) is not None:
+    """For a root call. Its logits are the result of that name, or else the first that has rows."""
+    sketched = [
+        (p, t, port[1]) for (p, t), port in zip(results, ports, strict=False) if port[1].id in values.meter.sketched
+    ]
+    for _, tensor, known in sorted(sketched, key=lambda each: not each[0].endswith(".logits"))[:1]:
+        integers = sorted(
+            (each for each in given if each[1].dtype in _ID_DTYPES), key=lambda each: "input" not in each[0]
+        )
+        if tensor.dim() < 4 and (logits := _whole(tensor)) is not None:
             with internals.unobserved():
-                kept = row_sketches.best_logits(logits, ids.to(logits.device, non_blocking=True))
+                kept = row_sketches.best_logits(logits, _whole(integers[0][1]) if integers else None)
                 values.meter.put_beside(known, tuple(kept.shape), snapshot(kept), is_logits=True)
