@@ -16,6 +16,7 @@ import torch
 import npu_probe
 from npu_probe.analysis.align.ported.matching import match_port
 from npu_probe.analysis.align.view import view_of
+from npu_probe.collector import collector_paused
 from tests import vendor
 from tests.cases import mutants, port_mutants, ports
 from tests.support import ROOT, environment
@@ -43,7 +44,7 @@ def sweep(options, folder):
 
 
 def scaling(folder):
-    for layers in (10, 40, 160):
+    for layers in (20, 80, 320):
         original = ports.varied(ports.llama(num_hidden_layers=layers))
         for name, model in (("port", ports.Serving(original).bfloat16()), ("original", original)):
             with npu_probe.capture(model, folder / name, task="tensor", level="L0", overwrite=True):
@@ -52,7 +53,8 @@ def scaling(folder):
         seconds = []
         for pair in (views, views[1:] * 2):
             start = time.process_time()
-            match_port(*pair)
+            with collector_paused():
+                match_port(*pair)
             seconds.append(time.process_time() - start)
         print(f"{layers} layers: {seconds[0]:.2f} s for a port, {1000 * seconds[1]:.1f} ms for twins")
 

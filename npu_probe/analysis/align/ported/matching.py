@@ -53,7 +53,8 @@ def match_port(target: View, reference: View, given: ModuleMap | None = None, kn
     copies = target.copied(), reference.copied()
     trees = Tree(copies[0].records), Tree(copies[1].records, reference.rename)
     pinned = {path for path, call in theirs.items() if given and given.has_entry(call.line.module)}
-    links = link_weights(trees[0].weights, trees[1].weights, known, pinned, fusions)
+    first, second = ([each for each in tree.weights if each.content.summary.norm is not None] for tree in trees)
+    links = link_weights(first, second, known, pinned, fusions)
     if not (is_port or _is_another_model(trees, links)):
         return Matched(*views)
     return _as_twins(copies, trees, links, pinned, known)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from npu_probe.analysis.align.ported.modules import Partners, Trees
 from npu_probe.analysis.align.ported.twins import Twins
+from npu_probe.analysis.calls import is_view
 from npu_probe.layouts.copies import copied
 from npu_probe.layouts.ports.weights import Link
 from npu_probe.storage.records import Content, Record
@@ -67,5 +68,11 @@ def _kept(records: Sequence[Record], plain: set[str], is_plain: bool) -> Iterato
             of_gradients.update(value.content for value in record.outputs)
         elif record.inputs and all(v.role == "parameter" or v.content in of_parameters for v in record.inputs):
             of_parameters.update(value.content for value in record.outputs)
-        else:
+        elif not _only_reshapes(record):
             yield record
+
+
+def _only_reshapes(record: Record) -> bool:
+    """One run flattens its tokens and the other its logits, and those calls are not each other's."""
+    result = record.outputs[0].content if is_view(record) else None
+    return result is not None and result.base is not None and result.base.size == result.size and not result.borrowed
