@@ -7,7 +7,7 @@ import os
 import torch
 from torch import nn
 
-BUGS = ("eps", "nan", "compiled", "clipping", "spike", "overrun")
+BUGS = ("eps", "nan", "compiled", "clipping", "spike", "overrun", "reduction")
 
 
 @torch.library.custom_op("example::clear", mutates_args=("scratch",))
@@ -45,21 +45,35 @@ class Model(nn.Module):
         return self.blocks(x) * self.gain
 
 
+def split_weights(model, bug):
+    from torch.distributed.tensor import Partial, Replicate, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for number, block in enumerate(model.blocks):
+        result = Partial() if (bug, number) == ("reduction", 1) else Replicate()
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=result)})
+    return model
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bug", choices=BUGS)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--compile", metavar="BACKEND")
+    parser.add_argument("--tensor-parallel", action="store_true", help="in the place of DDP, under torchrun")
     options, rank = parser.parse_args(), int(os.environ.get("RANK", "0"))
     torch.manual_seed(0)
     model = run = Model(options.bug)
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
-        run = nn.parallel.DistributedDataParallel(model)
+        run = (
+            split_weights(model, options.bug) if options.tensor_parallel else nn.parallel.DistributedDataParallel(model)
+        )
     if options.compile:
         run = torch.compile(run, backend=options.compile)
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + rank)
+    torch.manual_seed(1 if options.tensor_parallel else 1 + rank)
     for step in range(options.steps):
         x = torch.randn(8, 16)
         optimizer.zero_grad()
