@@ -73,6 +73,8 @@ class Choice:
 
     def _pairings(self) -> list[tuple[str, Paired]]:
         by_rank = [("rank", self._ranks), *(("step", each) for each in self._steps.values())]
+        if self.merges:
+            return [*by_rank, ("step", self.whole_steps)]
         return [("step", self.whole_steps)] if self._merges_ranks else by_rank
 
     def notes(self) -> Iterator[str]:

@@ -53,7 +53,8 @@ class Plan:
     def views(self, rank: int, step: int, their_step: int) -> tuple[View, View]:
         """A step of one of the target's ranks and its partner, or of both whole jobs if their ranks are merged."""
         if self.choice.merges:
-            return merged_views(self.target, step, self.reference, their_step, self.map.rename if self.map else str)
+            rename = self.map.rename if self.map else str
+            return merged_views(self.target, step, self.reference, their_step, rename, self.exact)
         return view_of(self.target, step, rank), view_of(self.reference, their_step, self.choice.ranks[rank])
 
 

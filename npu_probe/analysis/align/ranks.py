@@ -11,7 +11,7 @@ from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.calls import is_root, is_update, place
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
-from npu_probe.layouts.ranks.calls import CallKey, by_call
+from npu_probe.layouts.ranks.calls import OTHER_RANKS, CallKey, by_call
 from npu_probe.layouts.ranks.masters import with_named_masters
 from npu_probe.layouts.ranks.mesh import describe, given_data
 from npu_probe.layouts.ranks.micro_batches import MicroBatch, micro_batches, one_by_one
@@ -42,10 +42,10 @@ def layouts_differ(target: Run, reference: Run) -> bool:
     if any(a[name] != b[name] for name in a.keys() & b.keys()):
         return True
     if [value.shape for value in given_data(mine)] == [value.shape for value in given_data(theirs)]:
-        a, b = _layer_inputs(mine), _layer_inputs(theirs)
-        return any(a[name] != b[name] for name in a.keys() & b.keys())
-    grids = [[stage.grid for stage in merge_step(run, run.steps[0]).stages] for run in (target, reference)]
-    return grids[0] != grids[1]
+        x, y = _layer_inputs(mine), _layer_inputs(theirs)
+        if (is_split := any(x[name] != y[name] for name in x.keys() & y.keys())) or a.keys() == b.keys():
+            return is_split
+    return merge_step(target, target.steps[0]).stages != merge_step(reference, reference.steps[0]).stages
 
 
 def _weights(records: list[Record]) -> dict[object, object]:
@@ -64,13 +64,13 @@ def _numbers(path: str) -> list[str]:
 
 
 def merged_views(
-    target: Run, step: int, reference: Run, their_step: int, rename: Callable[[str], str] = str
+    target: Run, step: int, reference: Run, their_step: int, rename: Callable[[str], str], exact: bool
 ) -> tuple[View, View]:
     """One step of both. `rename` gives the target's path for one of the reference."""
     views = _merged(target, step, _SIDES[0]), _merged(reference, their_step, _SIDES[1])
     are_merged = [len(run.ranks) > 1 for run in (target, reference)]
     views = _by_micro_batch(_without_local_experts(_without_unnamed_updates(views), are_merged))
-    assembler = Assembler()
+    assembler = Assembler(needs_bits=exact)
     culprits = _assemble(views[0].records, views[1].records, assembler, rename)
     a, b = (_finished(view, assembler.assemblies) if are_merged[side] else view for side, view in enumerate(views))
     return replace(a, culprits=(*a.culprits, *culprits)), b
@@ -165,8 +165,10 @@ def _assemble(
     same_data, culprits = False, list[Culprit]()
     if _count(mine, "forward") == _count(theirs, "forward"):
         same_data, culprits = _assemble_data(roots, assembler, _count(mine, "backward") > 0)
+    if not same_data:  # any call of the same module shows its widths
+        pairs += _with_any_call(calls, others, {record for pair in pairs for record in pair})
     for record, other in pairs:
-        _drop_local_sizes(record, other)
+        _align_settings(record, other)
         sides = [(record.inputs, other.inputs), (record.outputs, other.outputs)]
         shapes: dict[str, tuple[int, ...]] = {}  # a parameter may be constant before its update, which shows no layout
         for values, their_values in sides[::-1] if is_update(record) else sides:
@@ -217,6 +219,16 @@ def _assemble_data(
     return same_data, culprits[:1]
 
 
+def _with_any_call(
+    mine: Mapping[CallKey, Record], theirs: Mapping[CallKey, Record], paired: set[Record]
+) -> Iterator[tuple[Record, Record]]:
+    for side, (own, others) in enumerate(((mine, theirs), (theirs, mine))):
+        firsts = {key[:2]: record for key, record in reversed(list(others.items()))}
+        for key, record in own.items():
+            if record not in paired and not is_update(record) and (other := firsts.get(key[:2])):
+                yield (other, record) if side else (record, other)
+
+
 def _count(records: list[Record], phase: str) -> int:
     """How many calls of a model there are in this phase."""
     return sum(is_root(record) and record.phase == phase for record in records)
@@ -240,12 +252,18 @@ def _ports(mine: list[Value], theirs: list[Value], rename: Callable[[str], str])
     return list(pairs.items())
 
 
-def _drop_local_sizes(record: Record, other: Record) -> None:
-    """An attribute such as a rank's number of heads differs by design, and would be taken for the cause of a fault."""
-    mine, theirs = record.line.arguments, other.line.arguments
-    if mine != theirs:
-        sizes = {name for name, size in mine.items() if type(size) is int and type(theirs.get(name)) is int}
-        record.line.arguments = {name: each for name, each in mine.items() if name not in sizes}
+def _align_settings(record: Record, other: Record) -> None:
+    """Lets a number that only some ranks have otherwise stand for all, and leaves out whole numbers.
+
+    Those, such as a rank's number of heads, differ by design, and would be taken for the cause of a fault.
+    """
+    for own, theirs in ((record.line, other.line.arguments), (other.line, record.line.arguments)):
+        if own.arguments != theirs:
+            own.arguments = {
+                name: own.arguments.get(OTHER_RANKS + name, each) if each == theirs.get(name) else each
+                for name, each in own.arguments.items()
+                if not (type(each) is int and type(theirs.get(name)) is int and each != theirs[name])
+            }
 
 
 def _drop_if_lacking(record: Record, value: Value, values: list[Value]) -> None:

@@ -10,20 +10,20 @@ from npu_probe.storage.reader import Run
 def with_joined_steps(target: Run, reference: Run) -> tuple[Run, Run]:
     """Each with one step for each update of its optimizer, numbered as the target's first step of them."""
     runs = target, reference
-    if not all(has_rows(run.header()) for run in runs) or len(target.ranks) != len(reference.ranks):
+    if not all(has_rows(run.header()) for run in runs):
         return runs
     steps = [run.steps_of(run.ranks[0]) for run in runs]
     if not all(steps) or max(map(len, steps)) == 1 or not _need_joining(runs, steps):
         return runs
-    processes: list[dict[int, JoinedSteps]] = [{}, {}]
-    for ranks in zip(target.ranks, reference.ranks, strict=True):
-        groups = [[steps for steps, _ in stretches(run, rank)] for run, rank in zip(runs, ranks, strict=True)]
-        if len(groups[0]) != len(groups[1]):
-            return runs
-        for side, rank in enumerate(ranks):
-            numbered = {first[0]: own for first, own in zip(groups[0], groups[side], strict=True)}
-            processes[side][rank] = JoinedSteps(runs[side].process(rank), numbered)
-    return target.with_processes(processes[0]), reference.with_processes(processes[1])
+    groups = [{rank: [steps for steps, _ in stretches(run, rank)] for rank in run.ranks} for run in runs]
+    firsts = [steps[0] for steps in groups[0][target.ranks[0]]]
+    if any(len(own) != len(firsts) for side in groups for own in side.values()):
+        return runs
+    mine, theirs = (
+        {rank: JoinedSteps(run.process(rank), dict(zip(firsts, own, strict=True))) for rank, own in side.items()}
+        for run, side in zip(runs, groups, strict=True)
+    )
+    return target.with_processes(mine), reference.with_processes(theirs)
 
 
 def _need_joining(runs: tuple[Run, Run], steps: list[list[int]]) -> bool:

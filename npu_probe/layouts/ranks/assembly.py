@@ -22,7 +22,7 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Content
 from npu_probe.summary.model import Summary, sketch_vector
 
-NO_SKETCH = "the sketches of shards that nobody declared do not add up"
+NO_SKETCH = "the statistics of its parts do not show the whole"
 NO_FIT = "the ranks' parts do not make up the other run's shape"
 NO_PARTNER = "the other run has no such value to show how the ranks' parts fit together"
 _FAR = 0.1  # a relative distance that rounding does not cause, so that fused readings are worth a try
@@ -43,7 +43,8 @@ class Assembly(NamedTuple):
 class Assembler:
     """Assembles the values of one step. Either run's may be `Scattered`, or both."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_bits: bool = False) -> None:
+        self._needs_bits = needs_bits  # a sum of sketches cannot show that two values have the same
         self.assemblies: dict[Content, Assembly] = {}
         self._made: dict[Parts, list[Content]] = {}
         self._averages: bool | None = None  # the whole loss is the mean of the ranks' losses, and not their sum
@@ -157,7 +158,7 @@ class Assembler:
         is_own = len(whole.parts) == 1 and content is whole.parts[0][1]
         is_box = is_own and content.line.shard is not None and content.line.shard.kind == "box"
         statistics = None
-        if is_box or not (is_own or content.saved or content.summary.sketch):
+        if is_box or not (is_own or content.saved or (content.summary.sketch and not self._needs_bits)):
             statistics = None if is_box else content.summary
             content = self._unmeasured(scattered, whole.shape, NO_FIT if is_box else NO_SKETCH)
         else:

@@ -11,6 +11,8 @@ from npu_probe.layouts.ranks.scattered import Parts, Use, parts_of, use_of
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 
+OTHER_RANKS = "on other ranks: "
+
 
 class CallKey(NamedTuple):
     """What is the same in all ranks' records of one call, and in the other run's."""
@@ -46,6 +48,7 @@ def merge_stage(stage: Stage, steps: Mapping[int, list[Record]]) -> list[Record]
         record = _renamed(records[0], stage)
         record.inputs = list(_ports(records, [each.inputs for each in records], stage, batch, known))
         record.outputs = list(_ports(records, [each.outputs for each in records], stage, batch, known))
+        record.line.arguments = _settings(records)
         record.line.returned = _plain_results(records, len(stage.grid) > 1)
         merged |= dict.fromkeys(records, record)
     records = _without_inner_updates(linked(merged), len(stage.ranks))
@@ -151,6 +154,14 @@ def _use(record: Record, value: Value) -> Use:
     if any(each.role == "parameter" and each.path == value.path for each in given):
         return Use.SHARE
     return Use.DATA_GRADIENT if is_outermost else Use.GRADIENT
+
+
+def _settings(records: list[Record]) -> dict[str, object]:
+    """The first rank's, and under `OTHER_RANKS` and its name each real number that another rank has otherwise."""
+    first = records[0].line.arguments
+    others = (record.line.arguments for record in records if record.line.arguments != first)
+    numbers = ((name, each) for arguments in others for name, each in arguments.items() if type(each) is float)
+    return first | {OTHER_RANKS + name: each for name, each in numbers if each != first.get(name, each)}
 
 
 def _plain_results(records: list[Record], splits_batch: bool) -> dict[str, object]:

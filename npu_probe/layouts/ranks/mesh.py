@@ -16,7 +16,7 @@ class Stage:
     """The ranks that hold the same modules. A job without a pipeline has one stage."""
 
     grid: list[list[int]]  # a row for each part of the batch, with the ranks that share it; all in rank order
-    is_fed: bool = False  # it was seen to be given what the stage before it gave
+    is_fed: bool = field(default=False, compare=False)  # it was seen to be given what the stage before it gave
     shifts: dict[str, int] = field(default_factory=dict)  # by list of layers: how many the stages before it hold
 
     @property

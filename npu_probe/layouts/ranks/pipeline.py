@@ -12,14 +12,14 @@ _IDS_OF_A_PASS = 2**40
 
 def chain(stages: list[list[Record]], gaps: list[str]) -> list[Record]:
     """The records as one process would have written them: each micro-batch forward through all stages, then back."""
-    places: dict[Record, tuple[int, bool, int, bool, int]] = {}
+    places: dict[Record, tuple[int, ...]] = {}
     same: dict[CallKey, list[Record]] = defaultdict(list)
     for number, records in enumerate(stages):
         updates = 0
         for key, record in by_call(records).items():
             is_update, is_back = record.phase == "optimizer", record.phase == "backward" or record.recomputed
             root = 0 if is_update else record.root or 0
-            places[record] = updates, is_update, root, is_back, -number if is_back else number
+            places[record] = record.step, updates, is_update, root, is_back, -number if is_back else number
             updates += is_update
             same[key].append(record)
     _renumber_values(places)
@@ -66,7 +66,7 @@ def _bits(value: Value) -> Hashable:
     return tuple(content.summary.fingerprint or content for content in parts_of(value.content).held.values())
 
 
-def _renumber_values(places: Mapping[Record, tuple[int, bool, int, bool, int]]) -> None:
+def _renumber_values(places: Mapping[Record, tuple[int, ...]]) -> None:
     """The ids of values tell in which order they arose, so those of each stage's pass go on from the last one's."""
     passes = {place: number for number, place in enumerate(sorted(set(places.values())))}
     seen: set[Parts] = set()

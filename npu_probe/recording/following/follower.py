@@ -12,7 +12,7 @@ from npu_probe.layouts.ranks.steps import is_whole_job
 from npu_probe.layouts.tokens.steps import stretches
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep
-from npu_probe.recording.following.ranks import merged_records, takes_micro_batches
+from npu_probe.recording.following.ranks import has_same_data, merged_records, merged_stretches, takes_micro_batches
 from npu_probe.recording.following.swaps import load_like
 from npu_probe.recording.following.tokens import TokenLeader, batch_given, differs_in_layout
 from npu_probe.recording.recorder import Recorder
@@ -52,7 +52,7 @@ class Follower:
         self._by_micro_batch = False  # the leader's ranks had what this run is given call by call
         self._is_new = True  # no model has been called yet
         self._by_token: TokenLeader | None = None  # in the place of the step, if the leader has another layout
-        self._stretches = (records for _, records in stretches(run, rank))
+        self._stretches = merged_stretches(run) if merges_ranks else (records for _, records in stretches(run, rank))
         self._followed: set[int] = set()
         self._said: set[str] = set()
         self._factor: float | None = None
@@ -97,12 +97,18 @@ class Follower:
             self._step = leader = LeaderStep(self._records(self._recorder.step))
         if not (is_first or self._by_token) or (batch := batch_given(given)) is None:
             return
-        if is_first and not differs_in_layout(leader.records, batch):
+        if is_first and not differs_in_layout(self._with_tokens(leader, given), batch):
             return
         if self._by_token is None or (self._by_token.has_updates and not self._by_token.updates):
             self._step = self._by_token = TokenLeader(next(self._stretches, []))
         if lacking := self._by_token.begin(batch, self._recorder.root, self._recorder.call_counts):
             self.say("tokens", f"{self._run.path} lacks {lacking:,} of the tokens of a call, which are not followed.")
+
+    def _with_tokens(self, leader: LeaderStep, given: Tensors) -> list[Record]:
+        """The leader's first records, in which its tokens can be read. Of a job: none if it was given the same."""
+        if not self._merges_ranks:
+            return leader.records
+        return [] if has_same_data(leader.records, given) else next(merged_stretches(self._run), [])
 
     def load(self, value: Value | None, own: torch.Tensor) -> torch.Tensor | None:
         """`load_like`. Most values cross several edges, and are read from the dump only at the first."""
