@@ -1,10 +1,11 @@
 """Which ranks and steps of two runs are compared with which."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from npu_probe.analysis.align.ranks import layouts_differ
+from npu_probe.analysis.phrases import some
 from npu_probe.config.values import numbers
 from npu_probe.errors import ConfigError, DumpError
 from npu_probe.storage.metrics import is_monitored
@@ -100,10 +101,6 @@ def chosen(present: list[int], wanted: Wanted, option: str, owner: str, remedy: 
             noun, span = option[-5:-1], f"{first}" if first == last else f"{first}-{last}"
             raise DumpError(f"There is no {noun} {span} in {owner}. It has {some(present) or 'none'}.{remedy}")
     return [number for number in present if number in parsed]
-
-
-def some(items: Sequence[int]) -> str:
-    return ", ".join(map(str, items[:5])) + (f" and {len(items) - 5} more" if len(items) > 5 else "")
 
 
 def _chosen_of_reference(present: list[int], of_both: Wanted, own: Wanted, option: str) -> list[int]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from npu_probe.analysis.align.names import MapSource, ModuleMap, save_map
 from npu_probe.analysis.checkpoints import compare_checkpoints
-from npu_probe.analysis.choice import Wanted, some
+from npu_probe.analysis.choice import Wanted
 from npu_probe.analysis.explain.across_ranks import Arising, across_ranks
 from npu_probe.analysis.monitored.comparison import compare_monitored
+from npu_probe.analysis.phrases import some
 from npu_probe.analysis.plan import Dump as Dump
 from npu_probe.analysis.plan import Observer, Plan, Steps, make_plan, make_tolerance
 from npu_probe.analysis.recapture import MOST_STEPS, recapture_note, recapture_options

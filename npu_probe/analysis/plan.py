@@ -9,8 +9,9 @@ from npu_probe.analysis.align.names import MapSource, ModuleMap
 from npu_probe.analysis.align.ranks import merged_views
 from npu_probe.analysis.align.steps import with_joined_steps
 from npu_probe.analysis.align.view import View, view_of
-from npu_probe.analysis.choice import Choice, Wanted, some
+from npu_probe.analysis.choice import Choice, Wanted
 from npu_probe.analysis.judge.drift import Drift
+from npu_probe.analysis.phrases import some
 from npu_probe.analysis.step_comparison import ComparedStep, StepResult, Tolerance, compare_step
 from npu_probe.analysis.thresholds import LEAST_CEILING
 from npu_probe.config.values import globs

@@ -7,7 +7,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.choice import Wanted, chosen, some
+from npu_probe.analysis.choice import Wanted, chosen
+from npu_probe.analysis.phrases import some
 from npu_probe.analysis.plan import Plan
 from npu_probe.analysis.result import Culprit
 from npu_probe.collector import collector_paused

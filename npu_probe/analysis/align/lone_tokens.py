@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from npu_probe.analysis.choice import some
+from npu_probe.analysis.phrases import counted, some
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.tokens.matched import MatchedTokens
 from npu_probe.layouts.tokens.rows import TokenRows
@@ -15,10 +15,6 @@ from npu_probe.layouts.tokens.shared import Rest
 
 _SIDES = ("target", "reference")
 _LIKELY = 2.0  # times its chance among all tokens, for one that a run may have sampled
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 class LoneTokens:
