@@ -1,11 +1,15 @@
 """`compare` on two checkpoints: which tensors differ, are missing, or were renamed, fused or transposed."""
 
 import functools
+import itertools
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+from rapidfuzz import fuzz
 
 from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.distance import Distances, Special
@@ -15,8 +19,10 @@ from npu_probe.analysis.step_comparison import Tolerance
 from npu_probe.analysis.verdict import format_checkpoints
 from npu_probe.errors import DumpError
 from npu_probe.layouts.derived import Derived, bits
-from npu_probe.layouts.ports.cuts import Cut, Cutter, unused_rows
-from npu_probe.layouts.ports.links import link_unordered
+from npu_probe.layouts.ports.cuts import Cut, Cutter, Shape, unused_rows
+from npu_probe.layouts.ports.links import link_by_content, link_unordered
+from npu_probe.layouts.ports.mixups import mixups
+from npu_probe.layouts.ports.search import is_constant
 from npu_probe.layouts.ports.weights import Link, Weight, kind_of, numbers_in
 from npu_probe.numerics.dtypes import ROUNDOFF
 from npu_probe.storage.checkpoints import is_checkpoint, read_checkpoint
@@ -62,15 +68,17 @@ def compare_checkpoints(
     sides = _weights(mine, {module: module for module in modules[0]}), _weights(theirs, renamed)
     pinned = {new for old, new in renamed.items() if names and names.has_entry(old)}
     links = link_unordered(*sides, pinned, names.fusions(modules[0], renamed) if names else [])
+    links += _tied_links(sides, links)
     wholes: dict[Weight, list[Link]] = defaultdict(list)
     for link in links:
         wholes[link.whole].append(link)
-    odd, cutter = _odd_layouts(wholes), Cutter()
+    misnamed, cutter = mixups(links), Cutter()
+    odd = _odd_layouts(wholes) | _left_behind(links) | misnamed
     pairs = [_judged(link, cutter, tolerance, odd.get(link.whole)) for link in links]
     pairs += [*_unused(wholes, cutter), *_lone(sides, links)]
     pairs = [_accepted(pair, tolerance.accept) for pair in pairs]
     result = CheckpointComparison(tensors=sorted(pairs, key=lambda pair: _natural(pair.target or pair.reference or "")))
-    _conclude(result, wholes, len(mine) + len(theirs))
+    _conclude(result, {whole: own for whole, own in wholes.items() if whole not in misnamed}, len(mine) + len(theirs))
     result.notes[:0] = names.unmatched() if names else ()
     return result
 
@@ -96,11 +104,30 @@ def _natural(name: str) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
 
 
+def _may_be_tied(weight: Weight) -> bool:
+    return weight.is_matrix and not numbers_in(weight.name)
+
+
+def _tied_links(sides: Sequence[list[Weight]], links: list[Link]) -> list[Link]:
+    """Content cannot choose between the copies of a renamed weight. The one with the likeliest name stands for all."""
+    linked = {weight for link in links for weight in (link.part, link.whole)}
+    free = [[weight for weight in side if weight not in linked and _may_be_tied(weight)] for side in sides]
+    chosen = []
+    for own, others in zip(free, free[::-1], strict=True):
+        likeness = {w: max((fuzz.ratio(w.place, other.place) for other in others), default=0) for w in own}
+        chosen.append(list({_bits_of(w): w for w in sorted(own, key=likeness.__getitem__)}.values()))
+    return link_by_content(*chosen)
+
+
 def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -> TensorPair:
     """Nothing computes a checkpoint, so only another dtype excuses a difference: one rounding of each element."""
     whole = cutter.of_weight(link.whole.content, link.cut) if link.cut else link.whole.content
     a, b = (link.part.content, whole) if link.side else (whole, link.part.content)
     names, layout = (link.of(0).name, link.of(1).name), _layout(link.cut)
+    if a.line.shape != b.line.shape:
+        layout = f"shape {list(a.line.shape)} against {list(b.line.shape)}"
+        if not _is_regrouped(a.line.shape, b.line.shape):
+            return TensorPair(*names, "differs", math.inf, layout)
     distance = Distances().between(a, b)
     if distance is None:
         return TensorPair(*names, "unchecked", math.inf, f"{a.line.dtype} cannot be compared with {b.line.dtype}")
@@ -109,7 +136,7 @@ def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -
     if distance.identical:
         return TensorPair(*names, "equal", 0.0, layout)
     dtypes = {a.line.dtype, b.line.dtype}
-    unit = sum(ROUNDOFF.get(dtype, 0.0) for dtype in dtypes) * (len(dtypes) > 1)
+    unit = sum(ROUNDOFF.get(dtype, 0.0) for dtype in dtypes) * (len(dtypes) > 1 and dtypes <= ROUNDOFF.keys())
     is_within = (
         distance.symmetric <= tolerance.rtol if tolerance.rtol else max(distance.symmetric, distance.peak_error) <= unit
     )
@@ -118,6 +145,12 @@ def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -
     facts = [layout, f"{a.line.dtype} against {b.line.dtype}" * (len(dtypes) > 1)]
     facts.append("NaN or Inf in other places" * (distance.special is Special.NONFINITE))
     return TensorPair(*names, "differs", distance.error, ", ".join(filter(None, facts)))
+
+
+def _is_regrouped(a: Shape, b: Shape) -> bool:
+    """Whether one only joins dimensions of the other, which leaves each element in its place."""
+    mine, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (a, b))
+    return 0 not in mine and (mine <= theirs or theirs <= mine)
 
 
 def _layout(cut: Cut | None) -> str:
@@ -132,16 +165,17 @@ def _layout(cut: Cut | None) -> str:
 
 
 def _odd_layouts(wholes: dict[Weight, list[Link]]) -> dict[Weight, str]:
-    """Tensors that are laid out otherwise than most of their kind, or that keep their name and shape and still are."""
+    """Tensors that are laid out otherwise than most of their kind, or that keep their name and not their rows."""
     cuts = [link.cut for links in wholes.values() for link in links if link.cut]
     transposes = any(cut.whole != cut.part and cut.transposes_whole != cut.transposes_part for cut in cuts)
     kinds: dict[Hashable, dict[Weight, str]] = defaultdict(dict)
     odd = {}
     for whole, links in wholes.items():
         first = links[0]
-        is_namesake = (first.part.place, first.part.shape) == (whole.place, whole.shape)
-        if first.cut and is_namesake and not (transposes and first.cut.is_range):
-            odd[whole] = _layout(first.cut)
+        if first.cut and first.part.name == whole.name and len(links) == 1:
+            is_turned = first.part.shape == whole.shape and not transposes
+            if is_turned or not first.cut.is_range or first.cut.rows[0]:
+                odd[whole] = _layout(first.cut)
         stored = sorted(links, key=lambda link: link.cut.rows[0] if link.cut else 0)
         parts = ", ".join(
             dict.fromkeys(f"{kind_of(link.part.place)} ({_layout(link.cut) or 'as it is'})" for link in stored[:4])
@@ -155,6 +189,22 @@ def _odd_layouts(wholes: dict[Weight, list[Link]]) -> dict[Weight, str]:
             whole: f"it holds {own}, and others of its kind {usual}" for whole, own in members.items() if own != usual
         }
     return odd
+
+
+def _left_behind(links: list[Link]) -> dict[Weight, str]:
+    """Vectors with an element for each row of their module's matrix, whose rows were permuted without them."""
+    permuted = {
+        link.of(0).module: cut.all_rows
+        for link in links
+        if (cut := link.cut) and link.whole.is_matrix and cut.is_all and not cut.is_range
+        if not (cut.transposes_whole or cut.transposes_part)
+    }
+    return {
+        link.whole: "it keeps its order, and the rows of its weight do not"
+        for link in links
+        if link.cut is None and link.whole.shape == (permuted.get(link.of(0).module),)
+        if not is_constant(link.whole.content)
+    }
 
 
 def _unused(wholes: dict[Weight, list[Link]], cutter: Cutter) -> Iterator[TensorPair]:
@@ -177,9 +227,7 @@ def _lone(sides: Sequence[list[Weight]], links: list[Link]) -> Iterator[TensorPa
         a, b = free[0].pop(place), free[1].pop(place)
         yield TensorPair(a.name, b.name, "differs", math.inf, f"shape {list(a.shape)} against {list(b.shape)}")
     for side, weights in enumerate(sides):
-        copies = {
-            _bits_of(w): w for w in weights if free[side] and w in linked and w.is_matrix and not numbers_in(w.name)
-        }
+        copies = {_bits_of(w): w for w in weights if free[side] and w in linked and _may_be_tied(w)}
         for weight in free[side].values():
             if (twin := copies.get(_bits_of(weight))) is not None and not numbers_in(weight.name):
                 yield TensorPair(
@@ -230,6 +278,7 @@ def _conclude(result: CheckpointComparison, wholes: dict[Weight, list[Link]], co
     for whole, links in wholes.items():
         stored = sorted(links, key=lambda link: link.cut.rows[0] if link.cut else 0)
         mine, theirs = ([*dict.fromkeys(link.of(side).name.rpartition(".")[0] for link in stored)] for side in (0, 1))
-        if mine != theirs and whole.path == stored[0].part.path and len(whole.shape) != 3:
+        is_bias = stored[0].cut is not None and not whole.is_matrix  # a part may have none
+        if mine != theirs and whole.path == stored[0].part.path and len(whole.shape) != 3 and not is_bias:
             result.map[", ".join(mine)] = theirs if len(theirs) > 1 else theirs[0]
     result.notes += [_LAYOUT_NOTE] * any(link.cut for links in wholes.values() for link in links)

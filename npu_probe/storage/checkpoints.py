@@ -1,6 +1,7 @@
 """Reads a model's checkpoint in safetensors files as values. They stay on disk until they are compared."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,10 @@ class _File:
         found = {}
         for name, entry in self._header.items():
             first, end = entry["data_offsets"]
-            shape = tuple(entry["shape"]) if entry["dtype"] in _DTYPES else (end - first,)
+            shape = tuple(entry["shape"])
+            if entry["dtype"] not in _DTYPES:
+                width, rest = divmod(end - first, math.prod(shape[:-1]) or 1)
+                shape = (end - first,) if rest else (*shape[:-1], width)
             dtype = _DTYPES.get(entry["dtype"], "uint8")
             found[name] = Content(ValueLine(0, shape, dtype, "cpu", row_major(shape), tensor=(0, name)), self)
         return found

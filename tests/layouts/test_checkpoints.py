@@ -137,3 +137,63 @@ def test_what_cannot_be_compared_is_refused(tmp_path, name, flags, message):
     torch.save({}, tmp_path / "model.bin")
     with pytest.raises(npu_probe.ProbeError, match=message):
         npu_probe.compare(tmp_path / name, tmp_path / "good.safetensors", **flags)
+
+
+def renamed(tensors, *pairs):
+    for old, new in pairs:
+        tensors = {name.replace(old, new): each for name, each in tensors.items()}
+    return tensors
+
+
+@pytest.mark.parametrize(
+    "mixup",
+    [
+        [
+            ("blocks.1.mlp.gate_proj", "?"),
+            ("blocks.1.mlp.up_proj", "blocks.1.mlp.gate_proj"),
+            ("?", "blocks.1.mlp.up_proj"),
+        ],
+        [("gate_proj", "?"), ("up_proj", "gate_proj"), ("?", "up_proj")],
+        [
+            ("blocks.1.mlp.gate_proj", "blocks.1.mlp.w3"),
+            ("blocks.1.mlp.up_proj", "blocks.1.mlp.w1"),
+            ("gate_proj", "w1"),
+            ("up_proj", "w3"),
+        ],
+        [("blocks.0", "layer_1"), ("blocks.1", "layer_0"), ("blocks.2", "layer_2")],
+    ],
+    ids=["in_one_layer", "in_all_layers", "under_new_names", "numbers_inside_words"],
+)
+def test_a_tensor_under_the_name_of_another_is_no_renaming(compare, mixup):
+    theirs = weights()[1]
+    mine = renamed(theirs, ("model.layers", "blocks"))
+    healthy = renamed(mine, ("gate_proj", "w1"), ("up_proj", "w3"), ("blocks.", "layer_"))
+    assert all(result.passed for each in (mine, healthy) for result in compare(each, theirs))
+    for result in compare(renamed(mine, *mixup), theirs):
+        assert result.verdict == "diverged" and "equal, but" in str(result), str(result)
+
+
+def test_a_tied_weight_that_was_renamed(compare):
+    theirs = weights("new_and_tied")[1]
+    mine = renamed(theirs, ("model.embed_tokens", "tok_embeddings"), ("lm_head", "output"))
+    for each in (mine, {name: each for name, each in mine.items() if name != "output.weight"}):
+        assert all(result.passed for result in compare(each, theirs))
+
+
+def test_a_bias_must_go_with_the_rows_of_its_weight(compare):
+    torch.manual_seed(0)
+    theirs, order = {"q.weight": torch.randn(32, 24), "q.bias": torch.randn(32)}, torch.randperm(32)
+    mine = {"wq.weight": theirs["q.weight"][order], "wq.bias": theirs["q.bias"][order]}
+    assert all(result.passed for result in compare(mine, theirs))
+    assert all(result.verdict == "diverged" for result in compare(mine | {"wq.bias": theirs["q.bias"]}, theirs))
+
+
+def test_the_same_elements_in_another_shape(compare):
+    weight = torch.randn(16, 4, 6)
+    assert all(result.passed for result in compare({"w": weight.flatten(1)}, {"w": weight}))
+    assert all(result.verdict == "diverged" for result in compare({"w": weight.view(16, 6, 4)}, {"w": weight}))
+
+
+def test_integers_are_no_rounding_of_real_numbers(compare):
+    weight = torch.arange(1000.0, 1016.0).bfloat16()
+    assert all(result.verdict == "diverged" for result in compare({"w": weight.int() + 1}, {"w": weight}))

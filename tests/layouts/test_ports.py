@@ -248,3 +248,13 @@ def test_tables_and_the_report_take_a_port(record, tmp_path):
     npu_probe.compare(*dumps, csv=tmp_path / "values.csv")
     assert f"{LAYER}.mlp.up_proj:Linear:forward" in (tmp_path / "values.csv").read_text()
     assert places[0] in invoke("report", *dumps, "-o", tmp_path / "report.html").output
+
+
+def test_a_wrong_branch_of_a_large_residual_stream_is_no_convention(both_orders):
+    models = ports.models("serving", torch.bfloat16, torch.float32)
+    models.port.decoder.embed.weight.data *= 512
+    models.original.model.embed_tokens.weight.data *= 512
+    assert_pass(both_orders(models))
+    for block in models.port.decoder.blocks:
+        block.ffn.act_fn.forward = lambda x: x[..., :WIDE] * x[..., WIDE:]
+    assert first(both_orders(models)) == ["decoder.blocks.0.ffn", "model.layers.0.mlp"]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npu_probe.analysis.align.ported.taken import Taken
-from npu_probe.analysis.distance import Distances
+from npu_probe.analysis.distance import Distance, Distances
 from npu_probe.analysis.thresholds import LEAST_CEILING
 from npu_probe.layouts.ports.cuts import Cut, Cutter, channel_axis
 from npu_probe.layouts.ports.forms import Forms, is_flattened
@@ -107,8 +107,10 @@ class Edges:
         return self.apart(*found) if found else math.inf
 
     def apart(self, mine: Content, theirs: Content) -> float:
-        distance = self._distances.between(mine, theirs)
-        return math.inf if distance is None else distance.symmetric
+        return self.distance(mine, theirs).symmetric
+
+    def distance(self, mine: Content, theirs: Content) -> Distance:
+        return self._distances.between(mine, theirs) or Distance(math.inf)
 
     def contents(self, calls: Calls, edge: Edge) -> tuple[Content, Content] | None:
         """The edge's values in the target's shape. None if these calls lack one."""

@@ -43,13 +43,13 @@ def _with_same_code(twins: Twins, trees: Trees, partners: Partners, sides: Seque
         for record in records:
             if record.line.kind == "op" and record.line.phase == "forward" and record.line.call is not None:
                 found.setdefault(record.module, []).append((record.line.op, [value.shape for value in record.inputs]))
-    plain = {}
+    plain, paired = {}, {calls.records[0].module for calls in twins.pairs}
     for mine, theirs in partners.pairs.items():
         children = trees[0].children[mine]
         has_same_children = {partners.pairs.get(child) for child in children} == {*trees[1].children[theirs]}
         is_same_class = trees[0].calls[mine][0].op == trees[1].calls[theirs][0].op
         is_alike = is_same_class or operators[0].get(mine) == operators[1].get(theirs)
-        if has_same_children and is_alike and changed.isdisjoint([mine, *children]):
+        if mine in paired and has_same_children and is_alike and changed.isdisjoint([mine, *children]):
             plain[mine] = theirs
     return [set(plain), set(plain.values())]
 
