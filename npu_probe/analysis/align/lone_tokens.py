@@ -20,7 +20,7 @@ _LIKELY = 2.0  # times its chance among all tokens, for one that a run may have 
 class LoneTokens:
     """The `culprits`, `gaps` and `notes` that follow from the ids of two runs."""
 
-    def __init__(self, tokens: MatchedTokens) -> None:
+    def __init__(self, tokens: MatchedTokens, split_batch: list[bool]) -> None:
         self._tokens, self._shared = tokens, tokens.shared
         self.gaps: list[str] = []
         self.notes: list[str] = []
@@ -30,7 +30,8 @@ class LoneTokens:
             self.gaps.append(self._of_flips(flipped))
         rests = [[r for r in self._shared.rests(side) if not self._is_last_draw(r, side)] for side in (0, 1)]
         for side in (0, 1):
-            self._add_rests(side, rests[side], any(rest.match is None for rest in rests[1 - side]))
+            needs_all = split_batch[1 - side] or any(rest.match is None for rest in rests[1 - side])
+            self._add_rests(side, rests[side], needs_all)
             self.gaps += list(self._without_logits(side))[:1]
         self._add_results()
 
@@ -64,8 +65,11 @@ class LoneTokens:
         known = [each[token] for each in self._tokens.next_scores if not math.isnan(each[token])]
         return bool(known) and known[0] > math.log(_LIKELY / logits.features[-1])
 
-    def _add_rests(self, side: int, rests: list[Rest], has_other_extras: bool) -> None:
-        """Sequences beside the shared ones are no gap, unless the other run has some of its own in their place."""
+    def _add_rests(self, side: int, rests: list[Rest], needs_all: bool) -> None:
+        """Sequences beside the shared ones are no gap, unless the other run has some of its own in their place.
+
+        Nor may a job that splits its batch lack any, as a rank would then have dropped them.
+        """
         name, calls = _SIDES[side], {call for call, _ in self._shared.slots[side]}
         if lost := self._shared.layouts[side].lost:
             what = f"{counted(lost, 'token')} whose sequences began unrecorded"
@@ -75,9 +79,7 @@ class LoneTokens:
         mates = {r.sequence: r for r in rests if r.match is None and any(c in calls for c, _ in r.sequence.slots)}
         if mates:
             what = f"sequence {some([each.number for each in mates])} in its batch"
-            (self.gaps if has_other_extras else self.notes).append(
-                f"Only the {name} has {what}, which was not compared."
-            )
+            (self.gaps if needs_all else self.notes).append(f"Only the {name} has {what}, which was not compared.")
         if others := [r for r in rests if r.sequence not in mates and not (r.match and r.match.has_parted)]:
             count, (sequence, start, _) = sum(len(rest.sequence.ids) - rest.start for rest in others), others[0]
             first = f"The first is at position {start} of its sequence {sequence.number}"

@@ -11,7 +11,7 @@ from npu_probe.analysis.align.view import View, view_of
 from npu_probe.analysis.calls import is_root, is_update, place
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.layouts.ranks.assembly import NO_PARTNER, NO_SKETCH, Assembler, Assembly
-from npu_probe.layouts.ranks.calls import OTHER_RANKS, CallKey, by_call
+from npu_probe.layouts.ranks.calls import ODD_RANK, OTHER_RANKS, CallKey, by_call
 from npu_probe.layouts.ranks.masters import with_named_masters
 from npu_probe.layouts.ranks.mesh import describe, given_data
 from npu_probe.layouts.ranks.micro_batches import MicroBatch, micro_batches, one_by_one
@@ -72,7 +72,9 @@ def merged_views(
     views = _by_micro_batch(_without_local_experts(_without_unnamed_updates(views), are_merged))
     assembler = Assembler(needs_bits=exact)
     culprits = _assemble(views[0].records, views[1].records, assembler, rename)
-    a, b = (_finished(view, assembler.assemblies) if are_merged[side] else view for side, view in enumerate(views))
+    a, b = (
+        _finished(view, assembler.assemblies, exact) if are_merged[side] else view for side, view in enumerate(views)
+    )
     return replace(a, culprits=(*a.culprits, *culprits)), b
 
 
@@ -88,7 +90,8 @@ def _merged(run: Run, step: int, side: str) -> View:
     elif header.config.get("level") == "mix":
         notes.append("Merged ranks are judged at the edges of modules and updates. Operators were not compared.")
     header = msgspec.structs.replace(header, world_size=1, config=header.config | {"level": "L0"})
-    return View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
+    view = View(records, header, str(run.path), notes=tuple(notes), gaps=tuple(gaps), originals=records)
+    return replace(view, splits_batch=any(len(stage.grid) > 1 for stage in stages))
 
 
 def _by_micro_batch(views: tuple[View, View]) -> tuple[View, View]:
@@ -216,7 +219,25 @@ def _assemble_data(
                         culprits += [replace(culprit_at(call, "input", detail), rank=parts[1][0])] * trains
                         merged = assembler.afresh().alone(a.content), assembler.afresh().alone(b.content)
             a.content, b.content = merged
+    if not culprits and (same_data or trains) and (culprits := _lost_samples(roots, assembler)):
+        same_data = False
     return same_data, culprits[:1]
+
+
+def _lost_samples(roots: list[tuple[Record, Record]], assembler: Assembler) -> list[Culprit]:
+    """Only tokens are matched one by one. Of other samples both runs need as many, or a mean would hide it."""
+    given = [[value for pair in roots for value in given_data([pair[side]])[:1]] for side in (0, 1)]
+    kinds = {(value.shape[1:], bool(value.shape) and not is_discrete(value.dtype)) for own in given for value in own}
+    if len(kinds) != 1 or not kinds.pop()[1] or not all(given):
+        return []
+    mine, theirs = (sum(value.shape[0] for value in own) for own in given)
+    if mine == theirs:
+        return []
+    fewer = assembler.assemblies.get(given[mine > theirs][0].content)
+    parts = fewer.whole.parts if fewer and fewer.whole else ()
+    rank, _ = min(parts, key=lambda part: part[1].size, default=(0, None))
+    detail = f"Over all ranks, `{given[0][0].path}` has {mine} samples against {theirs}."
+    return [replace(culprit_at(roots[0][0], "input", detail), rank=rank)]
 
 
 def _with_any_call(
@@ -257,13 +278,20 @@ def _align_settings(record: Record, other: Record) -> None:
 
     Those, such as a rank's number of heads, differ by design, and would be taken for the cause of a fault.
     """
-    for own, theirs in ((record.line, other.line.arguments), (other.line, record.line.arguments)):
-        if own.arguments != theirs:
-            own.arguments = {
-                name: own.arguments.get(OTHER_RANKS + name, each) if each == theirs.get(name) else each
-                for name, each in own.arguments.items()
-                if not (type(each) is int and type(theirs.get(name)) is int and each != theirs[name])
-            }
+    for own, theirs in ((record, other.line.arguments), (other, record.line.arguments)):
+        if own.line.arguments == theirs and OTHER_RANKS not in theirs:
+            continue
+        settings = own.line.arguments = {
+            name: each
+            for name, each in own.line.arguments.items()
+            if not (type(each) is int and type(theirs.get(name)) is int and each != theirs[name])
+        }
+        for name, (each, rank) in settings.pop(OTHER_RANKS, {}).items():
+            is_shared = theirs.get(OTHER_RANKS, {}).get(name, ())[:1] == (each,)
+            if name in settings and settings[name] == theirs.get(name) and not is_shared:
+                settings[name], settings[ODD_RANK] = each, rank
+            elif name in settings and each == theirs.get(name):
+                settings[ODD_RANK] = own.rank
 
 
 def _drop_if_lacking(record: Record, value: Value, values: list[Value]) -> None:
@@ -274,7 +302,7 @@ def _drop_if_lacking(record: Record, value: Value, values: list[Value]) -> None:
         values.remove(value)
 
 
-def _finished(view: View, assemblies: Mapping[Content, Assembly]) -> View:
+def _finished(view: View, assemblies: Mapping[Content, Assembly], exact: bool) -> View:
     """The view with the assemblies of its values, and words for those that could not be merged."""
     ports = [(record, value) for record in view.records for value in (*record.inputs, *record.outputs)]
     own = {value.content: assemblies[value.content] for _, value in ports if value.content in assemblies}
@@ -284,15 +312,15 @@ def _finished(view: View, assemblies: Mapping[Content, Assembly]) -> View:
         + " Their norms were, and the whole edges around them." * (reason == NO_SKETCH)
         for reason in dict.fromkeys(value.reason for _, value in left if value.reason != NO_PARTNER)
     ]
-    gaps = [*_unchecked_results(left), *_unreduced_gradients(view, own)]
+    gaps = [*_unchecked_results(left, exact), *_unreduced_gradients(view, own)]
     return replace(view, assemblies=own, notes=(*view.notes, *notes), gaps=(*view.gaps, *gaps))
 
 
-def _unchecked_results(left: list[tuple[Record, Value]]) -> Iterator[str]:
-    """No edge lies around a model's data and results, a parameter's gradient, or an update."""
+def _unchecked_results(left: list[tuple[Record, Value]], exact: bool) -> Iterator[str]:
+    """No edge lies around a model's data and results, a parameter's gradient, or an update. None shows others' bits."""
     for record, value in left:
         weights = [v.path for v in record.forward.inputs if v.role == "parameter"] if record.forward else []
-        if is_root(record) or value.path in weights:
+        if is_root(record) or value.path in weights or (exact and value.reason == NO_SKETCH):
             remedy = (
                 _REMEDY if value.reason == NO_SKETCH else "Compare single ranks with --ranks and --reference-ranks."
             )

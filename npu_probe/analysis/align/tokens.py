@@ -6,6 +6,7 @@ from dataclasses import replace
 from npu_probe.analysis.align.lone_tokens import LoneTokens
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.calls import is_update
+from npu_probe.layouts.ranks.token_rows import with_token_rows
 from npu_probe.layouts.tokens.calls import ModelCall, model_calls
 from npu_probe.layouts.tokens.matched import MatchedTokens, match_tokens
 from npu_probe.storage import format as fmt
@@ -67,7 +68,7 @@ def _shapes(calls: list[ModelCall], end: int | None = None) -> list[tuple[int, .
 
 
 def _aligned(tokens: MatchedTokens, *views: View) -> tuple[View, View]:
-    lone, shared = LoneTokens(tokens), tokens.shared
+    lone, shared = LoneTokens(tokens, [view.splits_batch for view in views]), tokens.shared
     have_losses = all(any(not value.shape for value in calls[0].root.outputs) for calls in tokens.calls)
     notes = [*[_SHIFTED] * shared.is_shifted, *[_WEIGHTED] * (have_losses and tokens.is_accumulated), *lone.notes]
     target, reference = (_merged(view, tokens, side) for side, view in enumerate(views))
@@ -83,7 +84,8 @@ def _merged(view: View, tokens: MatchedTokens, side: int) -> View:
     kept = set(others)
     set_aside = view.set_aside + [record for record in view.records if record not in kept]
     records = tokens.mergers[side].records + others
-    return replace(view, records=records, set_aside=set_aside, token_count=len(tokens.shared))
+    assemblies = with_token_rows(view.assemblies, tokens.mergers[side].holders.values())
+    return replace(view, records=records, set_aside=set_aside, token_count=len(tokens.shared), assemblies=assemblies)
 
 
 def _is_loose(record: Record) -> bool:

@@ -40,6 +40,7 @@ class View:
     set_aside: list[Record] = field(default_factory=list)  # checked by a pass itself, and not to be paired
     marks: Marks | None = None
     assemblies: Mapping[Content, Assembly] = field(default_factory=dict)  # if ranks were merged: how, for each value
+    splits_batch: bool = False  # its merged ranks had different parts of the batch
     tokens: Callable[[], MatchedTokens | None] | None = None  # in the target's view, if both dumps have rows
     token_count: int = 0  # if its calls were merged into one, whose values have the shape `[1, tokens, ...]`
 

@@ -12,6 +12,7 @@ from npu_probe.analysis.judge.outcomes import Evidence, Finding, Kind
 from npu_probe.analysis.measure.slices import slice_distances
 from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.result import Culprit, culprit_at
+from npu_probe.layouts.ranks.calls import ODD_RANK
 from npu_probe.layouts.ranks.wholes import Whole
 from npu_probe.storage.arrays import known_elements
 from npu_probe.storage.records import Content, Record, Value
@@ -39,9 +40,13 @@ def _on_side(facts: Facts, side: int, finding: Finding, culprit: Culprit) -> Cul
     view, pair = measured.views[side], measured.pairing.pairs.get(finding.record)
     value, other = (finding.value, finding.other)[:: -1 if side else 1]
     assembly = view.assemblies.get(value.content) if value else None
-    if pair is None or value is None or other is None or assembly is None or assembly.whole is None:
+    if pair is None:
         return culprit
     record, whose = (pair.target, pair.reference)[side], " of the reference" * side
+    if culprit.cause in ("attribute", "argument") and (odd := record.line.arguments.get(ODD_RANK)) is not None:
+        return replace(culprit, rank=odd, detail=f"{culprit.detail} Rank {odd}{whose} is set up unlike others.")
+    if value is None or other is None or assembly is None or assembly.whole is None:
+        return culprit
     if (origin := _unreduced(view, record, value, finding.at_input)) is not None:
         named = _listed(sorted({rank for copy in assembly.reading.copies for rank in copy.ranks}))
         detail = f"Its result on {named}{whose} is only each rank's term of a sum, and no reduction follows before "

@@ -52,7 +52,7 @@ class Assembler:
 
     def afresh(self) -> "Assembler":
         """One that knows how the batch is split, and whose choices bind no later ones."""
-        other = Assembler()
+        other = Assembler(self._needs_bits)
         other._averages, other._is_dealt = self._averages, self._is_dealt
         return other
 

@@ -11,7 +11,8 @@ from npu_probe.layouts.ranks.scattered import Parts, Use, parts_of, use_of
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record, Value
 
-OTHER_RANKS = "on other ranks: "
+OTHER_RANKS = "on other ranks"
+ODD_RANK = "rank with other settings"  # among a merged call's settings, once the other run has shown which one is
 
 
 class CallKey(NamedTuple):
@@ -157,11 +158,13 @@ def _use(record: Record, value: Value) -> Use:
 
 
 def _settings(records: list[Record]) -> dict[str, object]:
-    """The first rank's, and under `OTHER_RANKS` and its name each real number that another rank has otherwise."""
-    first = records[0].line.arguments
-    others = (record.line.arguments for record in records if record.line.arguments != first)
-    numbers = ((name, each) for arguments in others for name, each in arguments.items() if type(each) is float)
-    return first | {OTHER_RANKS + name: each for name, each in numbers if each != first.get(name, each)}
+    """The first rank's. Under `OTHER_RANKS`, each real number that another rank has otherwise, with that rank."""
+    first, others = records[0].line.arguments, {}
+    for record in (record for record in reversed(records) if record.line.arguments != first):
+        for name, each in record.line.arguments.items():
+            if {type(each), type(first.get(name))} in ({float}, {float, int}) and each != first[name]:
+                others[name] = each, record.rank
+    return first | {OTHER_RANKS: others} if others else first
 
 
 def _plain_results(records: list[Record], splits_batch: bool) -> dict[str, object]:

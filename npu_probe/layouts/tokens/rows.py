@@ -80,6 +80,10 @@ class TokenRows(Derived):
             len(self.present), -1, fields.FIELDS
         )
 
+    def arranged(self, arrays: list[Array]) -> Array:
+        """From an array in the shape of each part's value: their elements in the order of this value's."""
+        return self._joined(arrays).reshape(self.line.shape)
+
     def _bits(self) -> Array:
         return self._kept if self._kept is not None else self._joined([bits(part.content) for part in self.parts])
 
