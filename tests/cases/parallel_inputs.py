@@ -65,12 +65,12 @@ def regression():
     return Regression().bfloat16()
 
 
-def fit(model, path, samples, trains=True, rate=0.1, task="tensor"):
+def fit(model, path, samples, trains=True, rate=0.1, factor=1, task="tensor", **options):
     optimizer = torch.optim.SGD(model.parameters(), rate)
-    with torch.set_grad_enabled(trains), npu_probe.capture(model, path, task=task, level="L0"):
+    with torch.set_grad_enabled(trains), npu_probe.capture(model, path, task=task, level="L0", **options):
         loss = model(samples)
         if trains:
-            loss.backward()
+            (loss * factor).backward()
             optimizer.step()
     return path
 
@@ -100,6 +100,7 @@ def on_rank(rank, folder):
     fit(DistributedDataParallel(regression()), folder / "all_samples", SAMPLES.chunk(2)[rank])
     fit(DistributedDataParallel(regression()), folder / "lost_sample", SAMPLES.chunk(2)[rank][rank:])
     fit(DistributedDataParallel(regression()), folder / "rate", SAMPLES.chunk(2)[rank], rate=0.1 + 0.02 * rank)
+    fit(DistributedDataParallel(regression()), folder / "doubled", SAMPLES.chunk(2)[rank], factor=2)
     dist.destroy_process_group()
 
 

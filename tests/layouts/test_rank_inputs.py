@@ -72,6 +72,13 @@ def test_a_rank_with_fewer_samples_or_another_rate_is_named(folder, tmp_path, jo
         assert (first(result), result.passed) == (expected, not expected), result
 
 
+@pytest.mark.parametrize(("job", "phases"), [("all_samples", []), ("doubled", ["backward"])])
+def test_following_does_not_hide_a_factor_in_the_loss(folder, tmp_path, job, phases):
+    follower = cases.fit(cases.regression(), tmp_path / "one", cases.SAMPLES, follow=folder / job)
+    for result in both_ways(folder / job, follower):
+        assert ([each.phase for each in result.culprits[:1]], result.passed) == (phases, not phases), result
+
+
 def test_a_sequence_that_a_split_batch_lacks_is_a_gap(folder, tmp_path):
     one = cases.infer(tmp_path / "one", cases.IDS)
     assert npu_probe.compare(folder / "whole_batch", one).passed

@@ -27,8 +27,13 @@ class LossScale(NamedTuple):
         return f"The {side}'s loss is scaled by {max(self.scales):,.6g} for the backward pass"
 
 
-def find_loss_scale(target: Sequence[Record], reference: Sequence[Record], pairing: Pairing) -> LossScale | None:
-    """From the first gradient that enters a model. A factor that is still there at the update is no loss scale."""
+def find_loss_scale(
+    target: Sequence[Record], reference: Sequence[Record], pairing: Pairing, is_followed: bool
+) -> LossScale | None:
+    """From the first gradient that enters a model. A factor that is still there at the update is no loss scale.
+
+    A follower takes gradients with a small factor as they are, so its update agrees though nothing divides that out.
+    """
     pairs = [pair for record in target if (pair := pairing.pairs.get(record)) and record.line.phase != "forward"]
     inside = (pair for pair in pairs if pair.target.phase == "backward" and pair.target.call is not None)
     first = next((pair.target for pair in inside if _ratios([pair])), None)
@@ -44,6 +49,7 @@ def find_loss_scale(target: Sequence[Record], reference: Sequence[Record], pairi
     confirmed = any(record.kind == "op" and scales_loss(record.op) for record in records)
     fused = any(v and v.path == GRAD_SCALE for pair in updates for port in pair.inputs for v in port)
     if left := _ratios(updates):
+        left = [each * ratio for each in left] if is_followed and max(scales) < _LEAST_UNCONFIRMED else left
         confirmed |= fused or abs(math.log(statistics.median(left) / ratio)) > abs(math.log(ratio)) / 2
     if not confirmed and (left or max(scales) < _LEAST_UNCONFIRMED):
         return None

@@ -44,12 +44,12 @@ class Measured:
 def measure(target: View, reference: View, noise: Noise, exact: bool = False, rtol: float | None = None) -> Measured:
     distances = Distances(target.token_count)
     pairing = pair_records(target.records, reference.records, distances)
-    loss_scale = None if exact else find_loss_scale(target.records, reference.records, pairing)
+    following = find_following(target, reference)
+    loss_scale = None if exact else find_loss_scale(target.records, reference.records, pairing, following is not None)
     if loss_scale is not None:
         distances.divide_out(loss_scale.gradients)
     precision = precision_of(target, reference, loss_scale.scales if loss_scale else (1.0, 1.0))
     padding = Padding(target.records, reference.records, distances)
-    following = find_following(target, reference)
     return Measured(
         target, reference, pairing, distances, precision, padding, loss_scale, noise, exact, rtol, following
     )
