@@ -43,7 +43,8 @@ def _on_side(facts: Facts, side: int, finding: Finding, culprit: Culprit) -> Cul
     if pair is None:
         return culprit
     record, whose = (pair.target, pair.reference)[side], " of the reference" * side
-    if culprit.cause in ("attribute", "argument") and (odd := record.line.arguments.get(ODD_RANK)) is not None:
+    maker = record.parent if finding.at_input and record.parent else record
+    if culprit.cause in ("attribute", "argument") and (odd := maker.line.arguments.get(ODD_RANK)) is not None:
         return replace(culprit, rank=odd, detail=f"{culprit.detail} Rank {odd}{whose} is set up unlike others.")
     if value is None or other is None or assembly is None or assembly.whole is None:
         return culprit
