@@ -244,3 +244,10 @@ def test_a_write_forgets_exactly_the_values_that_it_overlaps(seed):
         held.values[geometry] = None
         expected.add(geometry)
     assert held.index is not None
+
+
+def test_the_pieces_of_an_unsafe_split_are_views(record):
+    """The gates of a recurrent cell are such pieces, and are changed in place."""
+    model = nn.LSTMCell(8, 8)
+    dump = record(model, lambda: model(torch.randn(2, 8)))
+    assert only(dump, "unsafe_split").outputs[0].id == find(dump, "sigmoid_")[0].inputs[0].id

@@ -10,6 +10,7 @@ from npu_probe.short_path import share, with_shared_slots
 
 _ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas hide it from autograd
 _RESIZERS = {"resize_", "resize_as_"}
 # They take only the shape, dtype or device of their first argument.
 _SHAPE_READERS = {
@@ -117,7 +118,7 @@ class OpFacts:
             name = ""  # a user's operator may be called anything
         self.allocates = name in _ALLOCATORS
         self.resizes = name in _RESIZERS
-        self.is_view = op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags
+        self.is_view = op.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
         self.writes_part = name if name in READERS else None
         self.undefined_results = _UNDEFINED_RESULTS.get(name, ())
         if not self.is_view:
