@@ -14,7 +14,7 @@ from npu_probe.analysis.align.ported.suspects import Suspects, find_suspects
 from npu_probe.analysis.align.ported.taken import Taken
 from npu_probe.analysis.align.ported.twins import Twins
 from npu_probe.analysis.align.view import View
-from npu_probe.analysis.calls import in_graph
+from npu_probe.analysis.calls import in_graph, is_described, is_stage
 from npu_probe.layouts.ports.cuts import Cutter
 from npu_probe.layouts.ports.forms import is_flattened
 from npu_probe.layouts.ports.links import link_weights
@@ -63,7 +63,7 @@ def match_port(target: View, reference: View, given: ModuleMap | None = None, kn
 def _differ_in_edges(mine: _Calls, theirs: _Calls, is_mapped: bool) -> bool:
     """Whether modules of one name are given flattened tokens or a residual in only one run."""
     for path, a in mine.items():
-        if (b := theirs.get(path)) is None:
+        if (b := theirs.get(path)) is None or is_stage(a) or is_described(a):  # these pair their values by content
             continue
         if a.line.op != b.line.op and (is_mapped or has_residual(a) != has_residual(b)):
             return True
