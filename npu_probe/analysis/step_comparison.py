@@ -149,6 +149,8 @@ def _summary(measured: Measured, judgement: Judgement) -> StepResult:
     result.largest_error = max(own, default=0.0) if measured.following else _largest_error(measured, judgement)
     result.gaps = [*measured.distances.problems, *[gap for view in views for gap in gaps.unarrived(view)][:1]]
     result.gaps += dict.fromkeys(gap for view in views for gap in view.gaps)
+    if not (result.gaps or judgement.findings):
+        result.gaps += list(gaps.of_other_data(measured.pairing, measured.target))[:1]
     for side, record in unchecked[:1]:
         paired = {(pair.target, pair.reference)[side] for pair in measured.pairing.pairs.values()}
         outer: Record | None = record

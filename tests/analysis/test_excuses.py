@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import npu_probe
+from tests.cases import parallel_inputs
 
 PASSES = ("identical", "rounding")
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -627,3 +628,11 @@ def test_compiled_write_to_a_slice_of_a_buffer(tmp_path):
             return key.tanh()
 
     assert compiled_against_eager(tmp_path, lambda _: Cached()).verdict in PASSES
+
+
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_a_mean_that_agrees_does_not_excuse_a_missing_sample(record, level):
+    model, samples = parallel_inputs.regression(), parallel_inputs.SAMPLES
+    dumps = [record(model, lambda x=x: model(x), level=level) for x in (samples[1:], samples)]
+    for result in (npu_probe.compare(*dumps), npu_probe.compare(*dumps[::-1])):
+        assert not result.passed and "[63, 16]" in str(result), str(result)

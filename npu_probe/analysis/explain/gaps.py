@@ -4,8 +4,9 @@ import glob
 from collections.abc import Iterator
 
 from npu_probe.analysis.align.view import View
-from npu_probe.analysis.calls import is_opaque, place
+from npu_probe.analysis.calls import is_opaque, is_root, place
 from npu_probe.analysis.judge.outcomes import Doubt, Finding
+from npu_probe.analysis.pair.records import Pairing
 from npu_probe.storage import format as fmt
 from npu_probe.storage.records import Record
 
@@ -60,3 +61,15 @@ def unarrived(view: View) -> Iterator[str]:
                         f"The result of {place(record)} had not arrived on rank {record.rank}. "
                         f"Wait for it before the step ends. To see it: {view.command_for(record)}"
                     )
+
+
+def of_other_data(pairing: Pairing, target: View) -> Iterator[str]:
+    """Models that are given more data in one run. A mean may agree even so, and no edge before it can be compared."""
+    for pair in pairing.pairs.values():
+        if is_root(pair.target) and pair.target.line.phase == "forward":
+            a, b = next(((a, b) for a, b in pair.inputs if a and b and a.role == "activation"), (None, None))
+            if a and b and a.content.size != b.content.size:
+                yield (
+                    f"`{a.path}` of {place(pair.target)} has the shape {list(a.shape)} against {list(b.shape)}. "
+                    f"Give both runs the same data. To see it: {target.command_for(pair.target)}"
+                )
