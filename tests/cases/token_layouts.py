@@ -83,8 +83,8 @@ def training(batches, layout=padded, scale=1.0, unscale=1.0):
             labels = batch["input_ids"].masked_fill((batch["input_ids"] == 0) | (batch["position_ids"] == 0), -100)
             share = sum(len(each) - 1 for each in sequences) / count
             (model(**batch, labels=labels, use_cache=False).loss * share * scale).backward()
-        for parameter in model.parameters():
-            parameter.grad /= unscale
+        for gradient in (each.grad for each in model.parameters() if each.grad is not None):
+            gradient /= unscale
         optimizer.step()
 
     return run
