@@ -358,19 +358,15 @@ def record(job, path, **options):
     return path
 
 
-def _on_rank(rank, jobs, folder):
+def _on_rank(rank, size, jobs, folder):
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
-    for size, group in itertools.groupby(jobs, lambda job: LAYOUTS[job.layout].size):
-        if rank >= size:
-            continue
-        if size > 1:
-            dist.init_process_group("gloo", init_method=f"file://{folder}/store{size}", rank=rank, world_size=size)
-        for job in group:
-            record(job, folder / job.name)
-        if size > 1:
-            dist.barrier()
-            dist.destroy_process_group()
-            _meshes.clear()
+    if size > 1:
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store{size}", rank=rank, world_size=size)
+    for job in jobs:
+        record(job, folder / job.name)
+    if size > 1:
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def run_jobs(jobs, folder):
@@ -384,8 +380,9 @@ def run_jobs(jobs, folder):
         store.unlink()
     if ranks := [job for job in jobs if job.layout != "single"]:
         torch.optim.AdamW([torch.zeros(1)]).step()  # its imports are then shared by the ranks
-        size = LAYOUTS[ranks[0].layout].size
-        torch.multiprocessing.start_processes(_on_rank, (ranks, folder), size, start_method="fork")
+    # Each world size has processes of its own, because DTensor's caches outlive a process group.
+    for size, group in itertools.groupby(ranks, lambda job: LAYOUTS[job.layout].size):
+        torch.multiprocessing.start_processes(_on_rank, (size, list(group), folder), size, start_method="fork")
     for job in jobs[len(ranks) :]:
         record(job, folder / job.name)
 
