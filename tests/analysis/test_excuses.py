@@ -172,6 +172,15 @@ def test_parameter_left_out_of_the_optimizer(compare, swap):
 # State that a module keeps without writing in place
 
 
+def test_a_slice_of_everything_is_no_hidden_state(compare):
+    def run(is_target, capture):
+        model = Fn(lambda x: (x.exp().narrow(1, 0, 16) if is_target else x.exp()).sin())
+        with capture(model):
+            model(X[0])
+
+    assert compare(run).verdict == "identical"
+
+
 def test_dynamic_cache_holds_wrong_keys(compare):
     """After a prefill the DynamicCache holds its keys in reverse order."""
 

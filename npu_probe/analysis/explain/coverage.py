@@ -224,6 +224,7 @@ def _dead_ends(records: Sequence[Record], paired: set[Record]) -> set[Record]:
         for record in computing
         if not (record.recomputed or is_discrete(record.outputs[0].dtype) or record.outputs[0].content.size < 2)
         and not any(value.written or value.content in read for value in record.outputs)
+        and not (calls.is_view(record) and shows_all(record.outputs[0].content))  # its readers name its base
     }
 
 
