@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, environment
+from tests.support import ROOT, environment, needs_graph_taps
 
 SECTIONS = dict(re.findall(r"^## ([^\n]+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/guide.md").read_text(), re.M | re.S))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("symptom", SECTIONS)
+@pytest.mark.parametrize(
+    "symptom", [pytest.param(each, marks=[needs_graph_taps] * ("compiled" in each)) for each in SECTIONS]
+)
 def test_recipe(tmp_path, symptom):
     for name in ("examples", "configs"):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from tests.ascend.real_torchair import wheel
-from tests.support import ROOT
+from tests.support import IS_OLDER_TORCH, ROOT
 
 EMPTY = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
 RETURN_NULL = ("aclGetRecentErrMsg", "aclrtGetSocName")
@@ -13,6 +15,8 @@ RETURN_NULL = ("aclGetRecentErrMsg", "aclrtGetSocName")
 
 def build(folder):
     """Returns the variables for a process that is to import torch_npu."""
+    if IS_OLDER_TORCH:
+        pytest.skip("torch_npu's native code is built for a newer torch")
     package = wheel() / "torch_npu"
     binaries = [*package.glob("_C*.so"), *package.glob("lib/*.so")]
     listing = subprocess.run(["nm", "-D", "-u", *binaries], capture_output=True, text=True, check=True).stdout

@@ -17,7 +17,7 @@ from npu_probe.attach.compiler_configs import CompilerConfigs
 from npu_probe.config import make_config
 from npu_probe.errors import ConfigError, DumpError, ProbeError, ProbeWarning
 from tests.ascend import placeholder_cann, real_torchair
-from tests.support import ROOT, run_script
+from tests.support import ROOT, needs_graph_taps, run_script
 
 FUSION_OFF = ROOT / "configs" / "vendor" / "fusion_off.json"
 MODEL = """
@@ -118,6 +118,7 @@ class TestRealBackend:
         assert "not an instance of torchair.CompilerConfig" in used.seen["class"] and not (used.folder / "no").exists()
 
     @pytest.mark.parametrize("kind", ["fx", "ge"])
+    @needs_graph_taps
     def test_as_inner_backend_it_is_recorded_at_the_boundary(self, used, kind):
         name = f"probed {kind}"
         assert (used.seen[name], used.seen[f"{name} grad"]) == (used.seen[kind], used.seen[f"{kind} grad"])

@@ -12,6 +12,8 @@ from tests.checking import sweep
 # Each program in one dtype, and each dtype in several programs.
 CASES = [(program, sweep.DTYPES[-number % 3]) for number, program in enumerate(sweep.PROGRAMS, 1)]
 
+needs_grouped_mm = pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="it needs a newer torch")
+
 
 @pytest.mark.parametrize(("program", "dtype"), CASES, ids=str)
 def test_every_planted_fault_fails_and_every_healthy_call_passes(program, dtype, tmp_path):
@@ -27,7 +29,7 @@ def test_every_planted_fault_fails_and_every_healthy_call_passes(program, dtype,
         ("llama", torch.bfloat16, "tensor"),
         ("bert", torch.float32, "tensor"),
         ("resnet", torch.float16, "check"),
-        ("mixtral", torch.bfloat16, "check"),
+        pytest.param("mixtral", torch.bfloat16, "check", marks=needs_grouped_mm),
     ],
     ids=str,
 )
@@ -56,7 +58,7 @@ def test_a_step_with_a_loss_scaler_passes(fused, record, replay):
 
 
 @pytest.mark.parametrize(("left", "right"), [((16, 8), (2, 8, 8)), ((8, 16), (16, 8)), ((2, 8, 8), (8, 16))])
-@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="it needs a newer torch")
+@needs_grouped_mm
 def test_grouped_products_have_a_reference(left, right):
     inputs = {"self": torch.randn(left), "mat2": torch.randn(right), "offs": torch.tensor([4, 16], dtype=torch.int32)}
     result = torch.ops.aten._grouped_mm(*inputs.values())

@@ -12,7 +12,7 @@ from torch.nn import functional
 import npu_probe
 from tests import vendor
 from tests.following.support import ids, llama, modules
-from tests.support import ROOT, run_script
+from tests.support import IS_OLDER_TORCH, ROOT, run_script
 
 # Scales along the wrong axis of a square weight, and stale scales that are three times too small.
 BUGS = {"axis": "model.layers.1.self_attn.o_proj", "clip": "model.layers.2.mlp.down_proj"}
@@ -76,6 +76,7 @@ def test_the_broken_layer_is_the_only_culprit_or_without_a_tolerance_the_first(k
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(IS_OLDER_TORCH, reason="this torchao needs a newer torch")
 def test_torchao(tmp_path):
     """In a process of its own, because transformers imports torchao wherever it is installed."""
     source = """

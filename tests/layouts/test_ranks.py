@@ -8,6 +8,7 @@ import npu_probe
 from npu_probe.errors import ConfigError
 from tests.cases import mutants, parallel
 from tests.cases.parallel import LAYOUTS, Job
+from tests.support import FSDP_SUMS, IS_OLDER_TORCH
 
 pytestmark = pytest.mark.xdist_group("merged ranks")  # one launch serves all
 TASKS = ("statistics", "tensor")
@@ -77,6 +78,12 @@ def in_turn(job):
 def folder(tmp_path_factory):
     jobs = [*HEALTHY, *UNDECLARED, *BUGS, *MUTANTS, *SMALL, ONE_REPLICA, OPERATORS, *IN_TURN, *map(in_turn, IN_TURN)]
     return parallel.record_apart(jobs, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.fixture(autouse=True)
+def _limits_of_an_older_torch(request):
+    if (FSDP_SUMS and "fsdp" in request.node.name) or (IS_OLDER_TORCH and "fsdp4" in request.node.name):
+        pytest.skip("docs/ascend.md lists this limit of FSDP2")
 
 
 def both_ways(folder, job, other=None):

@@ -11,6 +11,7 @@ from npu_probe.storage.metrics import UNCLIPPED
 from tests.monitoring import sharded_job as job
 from tests.monitoring.deepspeed_training import MICRO_BATCHES, adam
 from tests.monitoring.ranks import assert_whole, facts, launch, merged, split_parameters
+from tests.support import FSDP_SUMS, needs_fsdp_mean
 from tests.test_cli import invoke
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded")]  # one launch serves all
@@ -41,7 +42,9 @@ def reference():
     return expected
 
 
-@pytest.mark.parametrize("strategy", [each for each in job.STRATEGIES if "bf16" not in each])
+@pytest.mark.parametrize(
+    "strategy", [each for each in job.STRATEGIES if "bf16" not in each and not (FSDP_SUMS and "fsdp" in each)]
+)
 def test_merged_figures_are_those_of_a_single_process(folder, strategy):
     found = {key: copies for key, copies in merged(folder / f"{strategy}-all").items() if key[2] in STATE}
     assert set(found) == {key for key in reference() if key[2] in STATE}
@@ -98,6 +101,7 @@ def test_local_gradients_tell_which_rank_made_a_nan(folder, strategy):
     assert {alert.rank: alert.inherited for alert in alerts} == {0: True, 1: False}
 
 
+@needs_fsdp_mean
 def test_runs_that_are_sharded_differently_compare(folder):
     assert npu_probe.compare(folder / "fsdp-all", folder / "ddp-all").verdict == "rounding"
     (culprit,) = npu_probe.compare(folder / "fsdp-spike", folder / "ddp-all").culprits

@@ -137,7 +137,8 @@ def test_no_reference_is_leaked_or_lost(options, tmp_path):
 
     census("warm", 20)
     before, after = census("short", 1), census("long", 200)
-    assert abs(after - before).max() < 500, after - before  # each line of the C runs 600 times or more
+    blocks, *references = after - before
+    assert max(blocks, *map(abs, references)) < 500, after - before  # each line of the C runs 600 times or more
 
 
 def test_threads_that_share_tensors_and_are_switched_often(tmp_path):

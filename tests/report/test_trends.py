@@ -17,6 +17,7 @@ from tests.distributed.conftest import launch
 from tests.monitoring.training import loss_of, metrics, mlp, monitored, train
 from tests.report.support import AWKWARD, invoke
 from tests.report.test_page import report
+from tests.support import needs_fsdp_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")
 SPIKE, DIP, ABSENT, NAN = 23, 31, 42, 57
@@ -206,6 +207,7 @@ def test_names_stay_text(tmp_path, visit):
 
 
 @pytest.mark.slow
+@needs_fsdp_mean
 def test_shards_are_merged_and_a_part_is_marked(tmp_path, visit):
     dumps = launch(Path(__file__).with_name("sharded_job.py"), tmp_path)
     norm = metrics(run_of(tmp_path / "alone"), 0)["0.weight:grad"].outputs[0].norm
