@@ -15,6 +15,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _close_probes():
+    """That of the compile backend stays open until the process ends, and would record the next test."""
+    yield
+    for probe in list(npu_probe.Probe.open_probes):
+        probe.close()
+
+
 @pytest.fixture
 def record(tmp_path):
     """record(model, run, **options) captures `run()` into a new folder, and returns the loaded dump."""

@@ -14,9 +14,7 @@ from tests.support import ROOT, find, only, run_script
 @pytest.fixture
 def debugger(tmp_path, monkeypatch):
     monkeypatch.setattr(PrecisionDebugger, "_session", None)
-    yield lambda **options: PrecisionDebugger(dump_path=tmp_path, **options)
-    for probe in list(npu_probe.Probe.open_probes):
-        probe.close()
+    return lambda **options: PrecisionDebugger(dump_path=tmp_path, **options)
 
 
 def test_start_stop_step_and_first_step(debugger, tmp_path):
