@@ -25,6 +25,8 @@ UNITS |= {name: UNITS[part] for name, part in _PARTS.items()}
 
 # The root mean square of rounding errors, as a share of the unit roundoff.
 TYPICAL_SHARE = 0.43
+# A smaller factor between two runs' gradients is more likely a fault, such as another number of batches in the mean.
+LEAST_LOSS_SCALE = 100.0
 
 
 def is_discrete(dtype: str) -> bool:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from npu_probe.analysis.calls import is_update
 from npu_probe.analysis.pair.records import Pair, Pairing
 from npu_probe.layouts.tokens.sums import WeightedLoss
+from npu_probe.numerics.dtypes import LEAST_LOSS_SCALE
 from npu_probe.numerics.operators import scales_loss
 from npu_probe.storage.format import GRAD_SCALE
 from npu_probe.storage.records import Content, Record
 
 _LEAST_RATIO = 1.5
-_LEAST_UNCONFIRMED = 100.0  # a smaller factor is more likely the loss divided by another number of batches
 
 
 class LossScale(NamedTuple):
@@ -49,9 +49,9 @@ def find_loss_scale(
     confirmed = any(record.kind == "op" and scales_loss(record.op) for record in records)
     fused = any(v and v.path == GRAD_SCALE for pair in updates for port in pair.inputs for v in port)
     if left := _ratios(updates):
-        left = [each * ratio for each in left] if is_followed and max(scales) < _LEAST_UNCONFIRMED else left
+        left = [each * ratio for each in left] if is_followed and max(scales) < LEAST_LOSS_SCALE else left
         confirmed |= fused or abs(math.log(statistics.median(left) / ratio)) > abs(math.log(ratio)) / 2
-    if not confirmed and (left or max(scales) < _LEAST_UNCONFIRMED):
+    if not confirmed and (left or max(scales) < LEAST_LOSS_SCALE):
         return None
     calls = [r for r in records if r.line.phase == "backward" or (fused and r.line.phase == "optimizer")]
     gradients = [v.content for call in calls for v in (*call.inputs, *call.outputs) if v.role == "gradient"]

@@ -10,6 +10,7 @@ from npu_probe.collector import collector_paused
 from npu_probe.errors import DumpError, warn
 from npu_probe.layouts.ranks.steps import is_whole_job
 from npu_probe.layouts.tokens.steps import stretches
+from npu_probe.numerics.dtypes import LEAST_LOSS_SCALE
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.following.leader import LeaderStep
 from npu_probe.recording.following.ranks import has_same_data, merged_records, merged_stretches, takes_micro_batches
@@ -24,8 +25,6 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.following import leader_id
 from npu_probe.storage.reader import Run
 from npu_probe.storage.records import Content, Record, Value
-
-_LEAST_LOSS_SCALE = 100.0  # a smaller factor between two runs' first gradients is more likely a fault
 
 
 def leading_rank(run: Run, rank: int | None, world_size: int) -> tuple[Run, int, bool]:
@@ -129,7 +128,7 @@ class Follower:
             with internals.unobserved():
                 ratio = float(own.double().norm()) / (theirs.norm or math.inf)
             power = 2.0 ** round(math.log2(ratio)) if 0 < ratio < math.inf else 1.0
-            self._factor = power if max(power, 1 / power) >= _LEAST_LOSS_SCALE else 1.0
+            self._factor = power if max(power, 1 / power) >= LEAST_LOSS_SCALE else 1.0
         return self._factor
 
     def _end_step(self) -> None:
