@@ -91,7 +91,7 @@ def _common_module(ops: list[Record]) -> str:
 
 def _describe_region(ops: list[Record]) -> str:
     names = dict.fromkeys(name for op in ops for name in op.arguments.get("operators", [op.op]))
-    listed = f"{', '.join(list(names)[:8])}{' and more' * (len(names) > 8)}"
     if not names:
         return "The error arises inside a compiled graph that was recorded at its boundary only."
+    listed = f"{', '.join(list(names)[:8])}{' and more' * (len(names) > 8)}"
     return f"The error arises between two taps of a compiled graph, in a region that runs {listed}."
