@@ -11,10 +11,12 @@ refuses to wait during a graph capture. Unlike one, it finishes all work at once
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -217,4 +219,6 @@ def install() -> Log:
             library.impl(factory, functools.partial(_run, factory), "PrivateUse1")
         library.impl("_copy_from", _copy_from, "PrivateUse1")
         _libraries.append(library)
+        # Autograd's device thread needs the GIL to free its last task, and aborts if Python has ended by then.
+        atexit.register(time.sleep, 0.2)
     return log
