@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Box(NamedTuple):
+    """Where a tensor lies in a larger, row-major one."""
+
+    strides: Sequence[int]
+    start: int
 
 
 def has_host_memory(tensor: torch.Tensor) -> bool:

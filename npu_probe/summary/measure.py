@@ -61,7 +61,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, operators.Box]:
+def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, layout.Box]:
     """The real view of the tensor, and where it lies in the real view of the larger one."""
     shape, offsets = tuple(placement.global_shape), tuple(placement.offsets)
     if len(shape) == 1 and tensor.dim() != 1:
@@ -74,10 +74,10 @@ def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, o
         shape, offsets = (*shape, 2), (*offsets, 0)
     strides = layout.row_major_strides(shape)
     start = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
-    return _real(tensor), operators.Box(strides, start)
+    return _real(tensor), layout.Box(strides, start)
 
 
-def _summarize_on_host(tensor: torch.Tensor, box: operators.Box | None) -> Summary:
+def _summarize_on_host(tensor: torch.Tensor, box: layout.Box | None) -> Summary:
     if layout.has_host_memory(tensor):
         summary = native.summarize_memory(tensor, *(() if box is None else (tuple(box.strides), box.start)))
         if summary is not None:
@@ -86,5 +86,5 @@ def _summarize_on_host(tensor: torch.Tensor, box: operators.Box | None) -> Summa
     return reduction.finish(reduction.data)
 
 
-def _summarize_copy(dtype: torch.dtype, shape: torch.Size, box: operators.Box | None, data: bytearray) -> Summary:
+def _summarize_copy(dtype: torch.dtype, shape: torch.Size, box: layout.Box | None, data: bytearray) -> Summary:
     return _summarize_on_host(torch.frombuffer(data, dtype=dtype).view(shape), box)

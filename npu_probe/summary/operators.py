@@ -1,29 +1,24 @@
 """A summary from torch operators, for any device.
 
-The device reduces each page and block to a few numbers, without ever branching on a value. The host combines
-those in float64, which an NPU lacks.
+The device reduces each page and block to a few numbers, without ever branching on a value. It uses only operators
+that every Ascend chip has, apart from those of the fingerprint.
 """
 
 import dataclasses
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from npu_probe.summary import definition, layout
+from npu_probe.summary import layout
 from npu_probe.summary.constants import Constants, constants_for
 from npu_probe.summary.definition import BLOCK, BUCKETS, MASK_ABOVE, MASK_BELOW, PAGE
+from npu_probe.summary.layout import Box
 from npu_probe.summary.model import Summary
+from npu_probe.summary.partials import WIDE_UNSIGNED, Bytes, Partials, dtype_name, has_arithmetic
 
 # Elements handled at a time, which bounds the scratch memory. A device wants few launches, a CPU its cache.
 CHUNK = 64 * PAGE
 CPU_CHUNK = 2 * PAGE
-
-_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
-_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 # The outermost values that the sketch covers, as `clamp` needs them.
 _COVERED = {
@@ -33,25 +28,6 @@ _COVERED = {
 # Scales stay this far inside the dtype's range, so that a device may divide by way of the reciprocal.
 _SCALE_LIMIT = {torch.float32: 2.0**100, torch.float64: 2.0**900}
 
-_Arrays = list[NDArray[Any]]
-
-
-def has_arithmetic(dtype: torch.dtype) -> bool:
-    if dtype.is_floating_point:
-        return not str(dtype).endswith("_x2")  # two values packed into each element
-    return dtype in (torch.bool, torch.uint8, *_SIGNED, *_WIDE_UNSIGNED)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-class Box(NamedTuple):
-    """Where a tensor lies in a larger, row-major one."""
-
-    strides: Sequence[int]
-    start: int
-
 
 @dataclasses.dataclass
 class Reduction:
@@ -60,6 +36,7 @@ class Reduction:
     dtype: torch.dtype
     count: int
     constants: Constants
+    run: int | None  # elements that share a least and a greatest; None for a whole chunk
     first_pages: list[int] = dataclasses.field(default_factory=list)  # one for each "sketch" part
     data_blocks: list[int] = dataclasses.field(default_factory=list)  # in each "hashes" part; `left_out` follows them
     parts: list[tuple[str, torch.dtype, torch.Size]] = dataclasses.field(default_factory=list)
@@ -76,30 +53,28 @@ class Reduction:
             else:
                 self.tensors.append(tensor)
 
-    def finish(self, data: bytearray) -> Summary:
-        """The summary, given the bytes of the parts."""
-        parts: dict[str, _Arrays] = {}
-        offset = 0
+    def joined(self, *more: torch.Tensor) -> torch.Tensor:
+        """The bytes of a device's parts, and then `more`. The parts are given up."""
+        tensors, self.tensors = self.tensors, []
+        return torch.cat([*map(layout.as_bytes, tensors), *more])
+
+    def partials(self, data: Bytes | bytearray) -> Partials:
+        """Given the bytes of the parts."""
+        found, offset = Partials(first_pages=self.first_pages), 0
         for name, dtype, shape in self.parts:
-            parts.setdefault(name, []).append(np.ndarray(shape, _name(dtype), data, offset))
+            getattr(found, name).append(np.ndarray(shape, dtype_name(dtype), data, offset))
             offset += shape.numel() * dtype.itemsize
-        summary = Summary(reason=f"{_name(self.dtype)} has no arithmetic")
-        if has_arithmetic(self.dtype):
-            summary = _finish_statistics(self, parts)
-            summary.sketch = _finish_sketch(parts.get("sketch", []), self.first_pages)
-        if not self.constants.hashes_exactly:
-            summary.reason = "no fingerprint: the device lacks exact 64-bit integer operators"
-            return summary
-        hashes = list(zip(parts.get("hashes", []), self.data_blocks, strict=True))
-        summary.fingerprint = _finish_hash([sums[:split] for sums, split in hashes], self.count * self.dtype.itemsize)
-        if summary.nan_count or summary.inf_count or summary.masked_count:
-            summary.left_out = _finish_hash([sums[split:] for sums, split in hashes], self.count)
-        return summary
+        both = list(zip(found.hashes, self.data_blocks, strict=True))
+        found.hashes, found.left_out = [sums[:split] for sums, split in both], [sums[split:] for sums, split in both]
+        return found
+
+    def finish(self, data: Bytes | bytearray) -> Summary:
+        return self.partials(data).finish(self.dtype, self.count, self.constants.hashes_exactly)
 
 
-def reduce(tensor: torch.Tensor, box: Box | None) -> Reduction:
+def reduce(tensor: torch.Tensor, box: Box | None, run: int | None = None) -> Reduction:
     """Enqueues all the device's work for a real tensor."""
-    reduction = Reduction(tensor.dtype, tensor.numel(), constants_for(tensor.device))
+    reduction = Reduction(tensor.dtype, tensor.numel(), constants_for(tensor.device), run)
     bits = layout.as_integers(tensor)
     step = CPU_CHUNK if tensor.is_cpu else CHUNK
     for start in range(0, reduction.count, step):
@@ -120,8 +95,8 @@ def _as_floats(values: torch.Tensor) -> torch.Tensor:
     return values if values.dtype == torch.float64 else values.to(torch.float32)
 
 
-def _is_covered(x: torch.Tensor) -> torch.Tensor:
-    return x.clamp(*_COVERED[x.dtype]) == x
+def _is_left_out(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(*_COVERED[x.dtype]) != x
 
 
 def _reduce_chunk(reduction: Reduction, chunk: torch.Tensor, first_page: int | None) -> None:
@@ -147,26 +122,24 @@ def _reduce_chunk(reduction: Reduction, chunk: torch.Tensor, first_page: int | N
 
 def _measure_integers(reduction: Reduction, x: torch.Tensor, bits: torch.Tensor) -> None:
     # The wide unsigned types have no `amin`. With the top bit flipped, they sort as signed ones.
-    wide_unsigned = reduction.dtype in _WIDE_UNSIGNED
+    wide_unsigned = reduction.dtype in WIDE_UNSIGNED
     ordered = bits ^ torch.iinfo(bits.dtype).min if wide_unsigned else bits.view(reduction.dtype)
-    reduction.add(low=ordered.amin(), high=ordered.amax(), moments=_moments(x[None]))
+    runs = ordered.view(-1, reduction.run or len(ordered))
+    reduction.add(low=runs.amin(1), high=runs.amax(1), moments=_moments(x[None]))
 
 
 def _measure_floats(reduction: Reduction, x: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns x with zeros for what the sketch leaves out, and a byte for each element that says so."""
     if reduction.dtype.itemsize == 1 and x.numel() > count:
         x.view(-1)[count:].zero_()  # in float8_e8m0fnu, the padding's zero bits are not zero
-    values = x.view(-1)[:count]
     largest = torch.finfo(x.dtype).max
-    reduction.add(
-        low=values.nan_to_num(largest, largest, largest).amin(),
-        high=values.nan_to_num(-largest, -largest, -largest).amax(),
-    )
-    finite = x.nan_to_num(0.0, 0.0, 0.0)
-    kept = finite * _is_covered(x)
-    flags = torch.stack([x, finite, kept]) != x  # NaN, not finite, left out
-    reduction.add(counts=flags.sum(2), moments=_moments(torch.stack([kept, finite - kept])))
-    return kept, flags[2].view(-1).view(torch.uint8)
+    not_finite, left_out = x.clamp(-largest, largest) != x, _is_left_out(x)
+    runs, to_skip = (each.view(-1)[:count].view(-1, reduction.run or count) for each in (x, not_finite))
+    reduction.add(low=runs.masked_fill(to_skip, largest).amin(1), high=runs.masked_fill(to_skip, -largest).amax(1))
+    reduction.add(counts=torch.stack([x != x, not_finite, left_out]).sum(2))
+    kept = x.masked_fill(left_out, 0.0)
+    reduction.add(moments=_moments(torch.stack([kept, x.masked_fill(not_finite, 0.0).sub_(kept)])))
+    return kept, left_out.view(-1).view(torch.uint8)
 
 
 def _moments(x: torch.Tensor) -> torch.Tensor:
@@ -188,37 +161,8 @@ def _sketch_box(reduction: Reduction, values: torch.Tensor, box: Box) -> None:
     """Sketches the pages of the larger tensor that the box touches, with zeros around it."""
     x = _as_floats(values)
     if values.is_floating_point():
-        x = x.nan_to_num(0.0, 0.0, 0.0) * _is_covered(x)
+        x = x.masked_fill(_is_left_out(x), 0.0)
     first_page, offset = divmod(box.start, PAGE)
     pages = x.new_zeros(_round_up(offset + layout.extent(x.shape, box.strides)))
     pages.as_strided(x.shape, box.strides, offset).copy_(x)
     _sketch_pages(reduction, pages.view(-1, min(len(pages), PAGE)), first_page)
-
-
-def _finish_hash(sums: _Arrays, size: int) -> str:
-    return definition.finish_fingerprint(np.concatenate([np.empty((0, 2), np.int64), *sums]), size)
-
-
-def _finish_sketch(parts: _Arrays, first_pages: list[int]) -> bytes:
-    total = np.zeros(BUCKETS)
-    for pages, first_page in zip(parts, first_pages, strict=True):
-        total += definition.finish_sketch(pages.astype(np.float64), first_page)
-    return total.astype("<f4").tobytes()
-
-
-def _finish_statistics(reduction: Reduction, parts: dict[str, _Arrays]) -> Summary:
-    nan, not_finite, left_out = sum((part.sum(1) for part in parts.get("counts", [])), np.zeros(3, np.int64)).tolist()
-    summary = Summary(
-        norm=0.0, sketch_norm=0.0, nan_count=nan, inf_count=not_finite - nan, masked_count=left_out - not_finite
-    )
-    finite = reduction.count - not_finite
-    if finite:
-        moments = np.concatenate(parts["moments"], 1).tolist()  # what the sketch covers, then any masks
-        norms = [math.hypot(*(scale * math.sqrt(squares) for scale, _, squares in pages)) for pages in moments]
-        summary.sketch_norm, summary.norm = norms[0], math.hypot(*norms)
-        mean = sum(scale * (total / finite) for pages in moments for scale, total, _ in pages)
-        offset = 1 << (8 * reduction.dtype.itemsize - 1) if reduction.dtype in _WIDE_UNSIGNED else 0
-        summary.min = low = min(part.item() for part in parts["low"]) + offset
-        summary.max = high = max(part.item() for part in parts["high"]) + offset
-        summary.mean = float(min(max(mean, low), high))  # rounding can carry it past them
-    return summary

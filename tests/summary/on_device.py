@@ -69,7 +69,7 @@ def equals_cpu_without_waiting(log):
     assert torch.equal(state, torch.get_rng_state())
 
     small, large = normal(1000).to("npu"), normal(100_000).to("npu")
-    for x, limit in ((small, 1), (large, 33), (large.int(), 22)):
+    for x, limit in ((small, 1), (large, 36), (large.int(), 22)):
         log.clear()
         summarize(x)
         assert len(log.launches) <= limit, log.launches
