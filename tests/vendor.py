@@ -1,6 +1,7 @@
 """Other projects' wheels, unpacked outside the environment for use in subprocesses.
 
-torch_npu would break `import torch` if it were installed, and msprobe patches torch for good.
+torch_npu would break `import torch` if it were installed, and msprobe patches torch for good. Megatron and
+transformers import Triton wherever they find it, and triton-ascend has the same import name.
 """
 
 import os
@@ -32,3 +33,11 @@ def msprobe():
     return unpacked(
         "mindstudio-probe==26.2.0", *f"{needs} psutil pyparsing python-dateutil pytz six tensorboard".split()
     )
+
+
+def triton():
+    return unpacked("triton==3.7.1")
+
+
+def triton_ascend():
+    return unpacked("triton-ascend==3.2.0", "pybind11")

@@ -11,17 +11,18 @@ from npu_probe.summary.definition import BLOCK, PAGE
 
 @functools.cache
 def _host_tables(pinned: bool) -> tuple[torch.Tensor, ...]:
-    arrays = definition.keys(), *definition.page_pattern(), definition.column_signs()
+    arrays = definition.keys(), *definition.page_pattern(), definition.column_signs(), definition.packed_page_pattern()
     tables = tuple(map(torch.from_numpy, arrays))
     return tuple(table.pin_memory() for table in tables) if pinned else tables
 
 
 class Constants:
-    """About 1.3 MB on one device. Read-only, so every capture in the process shares them."""
+    """About 1.4 MB on one device. Read-only, so every capture in the process shares them."""
 
     def __init__(self, device: torch.device) -> None:
         tables = _host_tables(device.type != "cpu" and streams.can_pin())
-        self.keys, self.order, self.signs, self.column_signs = (t.to(device, non_blocking=True) for t in tables)
+        tables = tuple(table.to(device, non_blocking=True) for table in tables)
+        self.keys, self.order, self.signs, self.column_signs, self.packed_pattern = tables
         self.zeros = torch.zeros(8 * PAGE, dtype=torch.uint8, device=device)
         # A device may lack an integer operator, or saturate where it should wrap. A trial shows either.
         self.trial: torch.Tensor | None

@@ -15,8 +15,9 @@ BLOCK = 4096  # bytes after which the fingerprint's keys repeat
 ROW_PERIOD = 4096  # columns after which the signs of a row's sketch repeat
 MASK_BELOW = -60000.0
 MASK_ABOVE = 2.0**100
+MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _FIRST, _SECOND = map(np.uint64, MULTIPLIERS)
 _LANES = np.arange(BUCKETS, dtype=np.uint64)
 
 _Words = NDArray[np.uint64]
@@ -31,9 +32,12 @@ class _Purpose(enum.IntEnum):
     COLUMN_SIGNS = 6
 
 
+PAGE_PURPOSES = int(_Purpose.PAGE_SIGNS), int(_Purpose.PAGE_SHUFFLE)
+
+
 def _mix(z: _Words) -> _Words:
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z = (z ^ (z >> np.uint64(30))) * _FIRST
+    z = (z ^ (z >> np.uint64(27))) * _SECOND
     return z ^ (z >> np.uint64(31))
 
 
@@ -59,6 +63,12 @@ def page_pattern() -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """`order` and `signs`, such that `page[order] * signs` has each element in the column of its bucket."""
     lanes, signs = _pattern(_Purpose.ROW_SIGNS, _Purpose.ROW_SHUFFLE, 0, PAGE_ROWS)
     return (lanes + np.arange(0, PAGE, BUCKETS)[:, None]).reshape(-1), signs.reshape(-1)
+
+
+def packed_page_pattern() -> NDArray[np.int16]:
+    """The same in a sixth of the bytes: the low 15 bits of `order`, and the top bit set where the sign is -1."""
+    order, signs = page_pattern()
+    return (order % 2**15 - (signs < 0) * 2**15).astype(np.int16)
 
 
 def column_signs() -> NDArray[np.float32]:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from npu_probe.summary import native, operators
+from npu_probe.summary import measure, native, operators
 from npu_probe.summary.measure import Placement, summarize
 from npu_probe.summary.model import SKETCH_FLOOR, Summary, sketch_distance
+from tests.summary import interpreter
 
 needs_kernel = pytest.mark.skipif(not native.AVAILABLE, reason="the C kernel is not built, or switched off")
 
 PATHS = [*(pytest.param(path, marks=needs_kernel) for path in ("native", "avx2", "portable")), "operators"]
+PATHS += interpreter.TUNINGS if interpreter.IS_ON else []
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -24,6 +26,8 @@ def taking(path: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if path == "operators":
             stack.enter_context(pytest.MonkeyPatch.context()).setattr(native, "AVAILABLE", False)
+        elif path in interpreter.TUNINGS:
+            stack.enter_context(interpreter.interpreting(interpreter.TUNINGS[path]))
         elif path != "native":
             native._kernel.select(path)
             stack.callback(native._kernel.select, native.INSTRUCTION_SET)
@@ -38,9 +42,16 @@ def small_chunks() -> Iterator[None]:
         yield
 
 
+def fused_summary(tensor: torch.Tensor, placement: Placement | None = None) -> Summary:
+    """By the Triton kernel, on any device."""
+    located = (measure._real(tensor), None) if placement is None else measure._locate(tensor, placement)
+    launch, data = interpreter.launched(*located)
+    return launch.finish(data)
+
+
 def summary_of(tensor: torch.Tensor, path: str = "native", placement: Placement | None = None) -> Summary:
     with taking(path):
-        summary = summarize(tensor, placement)
+        summary = (fused_summary if path in interpreter.TUNINGS else summarize)(tensor, placement)
     assert isinstance(summary, Summary)
     return summary
 

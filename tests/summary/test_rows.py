@@ -3,11 +3,15 @@ import pytest
 import torch
 
 from npu_probe.summary import native, row_sketches, rows
+from tests.summary import interpreter
 from tests.summary.support import PATHS, normal, taking, with_specials
 
 
 def sketches(x, path):
     with taking(path):
+        if path in interpreter.TUNINGS:
+            launch, data = interpreter.launched(x, rows=True)
+            return launch.row_sketches(data)
         data = native.sketch_rows(x)
     return row_sketches.sketch_rows(x).numpy() if data is None else np.frombuffer(data, np.float32)
 

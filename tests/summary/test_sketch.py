@@ -57,7 +57,9 @@ def test_all_kinds_of_mask_are_left_out_alike(path):
     assert first.masked_count == where.sum()
     for fill in fills:
         other = summary_of(x.float().masked_fill(where, fill), path)
-        assert (other.sketch, other.sketch_norm, other.left_out) == (first.sketch, first.sketch_norm, first.left_out)
+        assert (other.sketch, other.left_out) == (first.sketch, first.left_out)
+        # A GPU's thread takes more elements of a narrower dtype, and so adds the squares in another order.
+        assert other.sketch_norm == pytest.approx(first.sketch_norm, rel=2e-7 * (path == "triton-gpu"), abs=0)
     assert summary_of(x.masked_fill(where.t(), -65504), path).left_out != first.left_out
     assert summary_of(x, path).left_out is None
 
