@@ -12,7 +12,7 @@ from typing import cast
 
 import click
 
-from npu_probe.analysis.tables.elementwise import measure
+from npu_probe.analysis.elementwise import measure
 from npu_probe.analysis.tables.files import output_file, workbook
 from npu_probe.analysis.tables.rows import Cell
 from npu_probe.errors import ConfigError, DumpError

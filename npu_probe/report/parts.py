@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from npu_probe.analysis.distance import Distances, scale
+from npu_probe.analysis.elementwise import Measures
 from npu_probe.analysis.judge.outcomes import Kind, Outcome
 from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.step_comparison import ComparedStep
-from npu_probe.analysis.tables.elementwise import Measures
 from npu_probe.analysis.tables.rows import Details, ports_of, target_calls
 from npu_probe.report.pictures import Picture, picture
 from npu_probe.storage.lines import encode

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npu_probe.analysis.tables.elementwise import distances
+from npu_probe.analysis.elementwise import distances
 from npu_probe.storage.arrays import CHUNK, Elements, readable
 from npu_probe.storage.records import Content
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from npu_probe.analysis.distance import Distances, Special
+from npu_probe.analysis.elementwise import ALL_EQUAL, Measures, estimated_cosine, measure
 from npu_probe.analysis.explain.coverage import call_outcome
 from npu_probe.analysis.judge.outcomes import ONE_SIDED, Kind, Outcome
 from npu_probe.analysis.pair.ports import Port
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.step_comparison import ComparedStep
-from npu_probe.analysis.tables.elementwise import ALL_EQUAL, Measures, estimated_cosine, measure
 from npu_probe.storage.records import Content, Record, Value
 
 Cell = str | int | float | None
