@@ -6,13 +6,16 @@ import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from rapidfuzz import fuzz
 
+from npu_probe.analysis import thresholds
 from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.distance import Distances, Special
+from npu_probe.analysis.explain.differences import between
+from npu_probe.analysis.explain.where import locate
 from npu_probe.analysis.plan import Dump
 from npu_probe.analysis.result import Comparison, Coverage, Culprit, Ranked
 from npu_probe.analysis.step_comparison import Tolerance
@@ -31,6 +34,7 @@ from npu_probe.storage.records import Content
 
 _SIDES = ("target", "reference")
 _PASSING = ("equal", "rounding", "tied", "accepted")
+_MOST_LOCATED = 16  # each is read once more, and all tensors may differ
 _LAYOUT_NOTE = (
     "Only a run shows whether the model reads a fused, transposed or reordered tensor as it is stored. Compare two "
     "runs, or give the order of the parts as a list in --map."
@@ -79,6 +83,9 @@ def compare_checkpoints(
     pairs = [_accepted(pair, tolerance.accept) for pair in pairs]
     result = CheckpointComparison(tensors=sorted(pairs, key=lambda pair: _natural(pair.target or pair.reference or "")))
     _conclude(result, {whole: own for whole, own in wholes.items() if whole not in misnamed}, len(mine) + len(theirs))
+    result.culprits[:_MOST_LOCATED] = [
+        _located(each, links, cutter, tolerance) for each in result.culprits[:_MOST_LOCATED]
+    ]
     result.notes[:0] = names.unmatched() if names else ()
     return result
 
@@ -119,10 +126,29 @@ def _tied_links(sides: Sequence[list[Weight]], links: list[Link]) -> list[Link]:
     return link_by_content(*chosen)
 
 
+def _contents(link: Link, cutter: Cutter) -> tuple[Content, Content]:
+    """The target's and the reference's."""
+    whole = cutter.of_weight(link.whole.content, link.cut) if link.cut else link.whole.content
+    return (link.part.content, whole) if link.side else (whole, link.part.content)
+
+
+def _rounding(dtypes: set[str]) -> float:
+    return sum(ROUNDOFF.get(dtype, 0.0) for dtype in dtypes) * (len(dtypes) > 1 and dtypes <= ROUNDOFF.keys())
+
+
+def _located(culprit: Culprit, links: Sequence[Link], cutter: Cutter, tolerance: Tolerance) -> Culprit:
+    """With the ranges of the target's tensor that differ."""
+    pairs = [_contents(link, cutter) for link in links if link.of(0).name == culprit.name]
+    if not pairs or (pairs[1:] and pairs[0][0] is pairs[1][0]) or not (apart := between(*pairs[0], pairs)):
+        return culprit
+    rounded = thresholds.WEIGHT_MARGIN * _rounding({each.line.dtype for each in pairs[0]})
+    where = locate(apart, 0.0 if tolerance.exact else tolerance.rtol or rounded)
+    return replace(culprit, where=where, tensor=culprit.name) if where else culprit
+
+
 def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -> TensorPair:
     """Nothing computes a checkpoint, so only another dtype excuses a difference: one rounding of each element."""
-    whole = cutter.of_weight(link.whole.content, link.cut) if link.cut else link.whole.content
-    a, b = (link.part.content, whole) if link.side else (whole, link.part.content)
+    a, b = _contents(link, cutter)
     names, layout = (link.of(0).name, link.of(1).name), _layout(link.cut)
     if a.line.shape != b.line.shape:
         layout = f"shape {list(a.line.shape)} against {list(b.line.shape)}"
@@ -136,7 +162,7 @@ def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -
     if distance.identical:
         return TensorPair(*names, "equal", 0.0, layout)
     dtypes = {a.line.dtype, b.line.dtype}
-    unit = sum(ROUNDOFF.get(dtype, 0.0) for dtype in dtypes) * (len(dtypes) > 1 and dtypes <= ROUNDOFF.keys())
+    unit = _rounding(dtypes)
     is_within = (
         distance.symmetric <= tolerance.rtol if tolerance.rtol else max(distance.symmetric, distance.peak_error) <= unit
     )

@@ -83,7 +83,7 @@ OTHER_SHAPE = _SPECIAL[Special.SHAPE]
 
 def scale(summary: Summary) -> float:
     """The norm that errors are relative to. It leaves out masks."""
-    return (summary.sketch_norm if _has_mask(summary) else summary.norm) or 0.0
+    return (summary.sketch_norm if has_mask(summary) else summary.norm) or 0.0
 
 
 def largest(summary: Summary) -> float:
@@ -96,7 +96,7 @@ def peak_share(content: Content) -> float:
     return largest(content.summary) / content.summary.norm if content.summary.norm else 0.0
 
 
-def _has_mask(summary: Summary) -> bool:
+def has_mask(summary: Summary) -> bool:
     least = summary.min or 0
     return least <= _SURELY_A_MASK or _FLOAT16_MASK[0] <= least <= _FLOAT16_MASK[1]
 
@@ -214,7 +214,7 @@ class Distances:
         if a.left_out is not None or b.left_out is not None or a.inf_count != b.inf_count or a.nan_count != b.nan_count:
             if _nonfinite_differs(a, b):
                 return _SPECIAL[Special.NONFINITE]
-            if a.left_out != b.left_out and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
+            if a.left_out != b.left_out and (has_mask(a) or has_mask(b)) and _is_one_sided(a, b):
                 return _SPECIAL[Special.MASK]
             if (found := _of_huge_negatives(a, b)) is not None:
                 return found
@@ -236,7 +236,7 @@ class Distances:
         if not target.saved or (tensors := self._elements(target, reference)) is None:
             return None
         a, b = tensors if rows is None else (each.rows(rows) for each in tensors)
-        masks = _has_mask(target.summary) or _has_mask(reference.summary)
+        masks = has_mask(target.summary) or has_mask(reference.summary)
         # Squares of float64 values can overflow or vanish, so they are taken in units of the largest value.
         peak = 0.0 if masks else max(largest(target.summary) * factors[0], largest(reference.summary) * factors[1])
         squares, worst = np.zeros(3), 0.0
@@ -279,7 +279,7 @@ def _nonfinite_differs(a: Summary, b: Summary) -> bool:
     if a.nan_count != b.nan_count:
         return True
     if a.left_out == b.left_out:
-        return a.inf_count != b.inf_count and not (_has_mask(a) or _has_mask(b))
+        return a.inf_count != b.inf_count and not (has_mask(a) or has_mask(b))
     return a.inf_count != b.inf_count or (bool(a.nan_count or a.inf_count) and not (a.masked_count or b.masked_count))
 
 
@@ -293,7 +293,7 @@ def _of_huge_negatives(a: Summary, b: Summary) -> Distance | None:
     ):
         return None
     found = Distance(abs(a.norm - b.norm), a.norm, b.norm)
-    return found if _has_mask(a) and _has_mask(b) and found.symmetric > 0.02 else None
+    return found if has_mask(a) and has_mask(b) and found.symmetric > 0.02 else None
 
 
 def _is_one_sided(a: Summary, b: Summary) -> bool:
@@ -324,7 +324,7 @@ def _from_statistics(target: Content, reference: Content) -> Distance | None:
         return None
     if bool(a.nan_count) != bool(b.nan_count):
         return _SPECIAL[Special.NONFINITE]
-    if a.nan_count or _has_mask(a) or _has_mask(b) or (a.inf_count and b.inf_count):
+    if a.nan_count or has_mask(a) or has_mask(b) or (a.inf_count and b.inf_count):
         return None
     if a.inf_count or b.inf_count:
         return _SPECIAL[Special.NONFINITE]
@@ -350,7 +350,7 @@ def _from_sketches(target: Content, reference: Content, factors: tuple[float, fl
             distance = max(distance, 1.0)
         elif distance <= SKETCH_FLOOR * scale(b) and (a.min, a.max) == (b.min, b.max):
             distance = 0.0
-    if (a.masked_count or b.masked_count) and (_has_mask(a) or _has_mask(b)) and _is_one_sided(a, b):
+    if (a.masked_count or b.masked_count) and (has_mask(a) or has_mask(b)) and _is_one_sided(a, b):
         return Distance(distance, (a.sketch_norm or 0.0) * x, (b.sketch_norm or 0.0) * y)
     # The statistics bound the distance from below. They also see what the sketch leaves out.
     mine, theirs = (a.norm or 0.0) * x, (b.norm or 0.0) * y

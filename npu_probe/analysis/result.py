@@ -10,6 +10,21 @@ from npu_probe.storage.records import Record
 
 
 @dataclass(frozen=True)
+class Extent:
+    """The indices of one dimension that hold an error."""
+
+    name: str  # such as "dim 2"; "sequence" and "position" where runs were aligned by their tokens
+    size: int
+    ranges: tuple[tuple[int, int], ...] | None = None  # the first and last index of each; None if the dumps do not tell
+    count: int = 0  # of wrong indices, which is less than the ranges hold if they were too many to list
+
+    @property
+    def is_part(self) -> bool:
+        """Whether some indices are known to be right."""
+        return 0 < self.count < self.size
+
+
+@dataclass(frozen=True)
 class Culprit:
     """A call at which a difference begins. Errors are relative L2 errors, infinite where there is no such measure."""
 
@@ -28,6 +43,8 @@ class Culprit:
     parameter: str | None = None  # the one whose value, gradient or update is wrong
     sequence: int | None = None  # of the first wrong token, as the target has its sequences in order
     position: int | None = None  # of that token in its sequence, without padding
+    where: tuple[Extent, ...] | None = None  # for each dimension of `tensor`; None if the dumps do not tell
+    tensor: str | None = None  # a parameter, or a value's path, with its call if that is another one
 
 
 def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:

@@ -20,6 +20,7 @@ from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
 from npu_probe.analysis.explain.ranks import on_ranks
 from npu_probe.analysis.explain.tokens import describe_followed
+from npu_probe.analysis.explain.where import with_where
 from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.outcomes import DRAWN, Finding, Judgement, Kind
@@ -105,6 +106,7 @@ def compare_step(
     accepted = _accept(judgement, explainer, tolerance.accept)
     findings, doubts = origins(judgement, measured.following is not None)
     culprits = _one_random({finding: with_position(facts, finding, explainer.explain(finding)) for finding in findings})
+    culprits = {finding: with_where(facts, finding, culprit) for finding, culprit in culprits.items()}
     is_merged = any(view.assemblies for view in measured.views)
     culprits = on_ranks(facts, culprits) if is_merged else culprits
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None

@@ -55,6 +55,11 @@ TOKEN_SPREAD = 1.5  # healthy: the worst of 410 tokens has 4.8 times the error o
 WRONG_TOKEN = 0.5  # in a value that is blamed: a token is wrong from this share of the allowed error on,
 LEAST_OF_WORST = 0.05  # and of the worst token's
 
+# Where in a blamed value its error lies. These only explain: no verdict depends on them.
+SLICE_OF_WORST = 0.1  # a slice is wrong as a token is, from this share of the worst on, or beyond CERTAIN_MARGIN
+WRONG_ELEMENT = 8.0  # times the allowed error, for one element: 40 standard deviations of a typical error
+WRONG_CONTRAST = 3.0  # the wrong slices over the others; with less, the whole dimension is wrong
+
 # Choices: tokens, experts, indices.
 FLIPS_PER_ERROR = 4.0  # the share of top-1 choices that may flip, over the scores' relative error
 WIDEST_CHOICE = 8  # the j-th of the top k flips j times as often as the first, up to this

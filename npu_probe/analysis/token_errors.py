@@ -56,9 +56,13 @@ def token_errors(target: Content, reference: Content, factors: tuple[float, floa
         )
     if not (isinstance(target, TokenRows) and isinstance(reference, TokenRows)):
         return None
-    a, b = target.sketches().astype(np.float64), reference.sketches().astype(np.float64)
-    if a.shape != b.shape:
-        return None
+    a, b = target.sketches(), reference.sketches()
+    return errors_of_sketches(a, b, factors) if a.shape == b.shape else None
+
+
+def errors_of_sketches(a: NDArray[np.floating], b: NDArray[np.floating], factors: tuple[float, float]) -> TokenErrors:
+    """For two arrays of the shape `[tokens, rows of each, fields]`."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
     a[..., : fields.NANS] *= factors[0]
     b[..., : fields.NANS] *= factors[1]
     with np.errstate(invalid="ignore", over="ignore"):  # a norm can have overflowed

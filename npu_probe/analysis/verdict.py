@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from npu_probe.analysis.checkpoints import CheckpointComparison
-    from npu_probe.analysis.result import Comparison, Coverage, Culprit, Resolution
+    from npu_probe.analysis.result import Comparison, Coverage, Culprit, Extent, Resolution
 
 _MOST_OTHERS, _MOST_FOLLOWED = 4, 15  # lines after the first culprit
 _MOST_RANKED = 20
+_MOST_RANGES = 6
 _PHASES = {"forward": "forward", "backward": "backward", "optimizer": "in an update"}
 
 
@@ -71,6 +72,7 @@ def format_checkpoints(result: CheckpointComparison) -> str:
         facts = ", ".join(filter(None, (format_error(members[0][1]) * (0 < members[0][1] < math.inf), detail)))
         lines += [f"  {label:9} {what}{': ' * bool(facts)}{facts}"] * (shown[label] <= _MOST_FOLLOWED)
     lines += [f"  {label:9} more; --json lists them all" for label, count in shown.items() if count > _MOST_FOLLOWED]
+    lines += [f"  where     {where_text(each.where, each.tensor)}" for each in result.culprits[:1] if each.where]
     lines.append(f"  paired    {result.coverage.paired:,} of {result.coverage.total:,} tensors in the two checkpoints")
     return "\n".join(
         [*lines, *(f"  gap       {gap}" for gap in result.gaps), *(f"  note      {n}" for n in result.notes)]
@@ -129,6 +131,24 @@ def resolution_text(resolution: Resolution) -> str:
     return f"{_share(resolution.typical)} in a typical module; at worst {phases}; weakest in {resolution.where}"
 
 
+def where_text(where: tuple[Extent, ...], tensor: str | None = None) -> str:
+    """Such as "dim 2: 61-63 of 64, in output [2, 8, 64, 8]". Dimensions that are wrong throughout are left out."""
+    text = "; ".join(f"{each.name}: {_ranges(each)} of {each.size}" for each in where if each.is_part) or "all over"
+    if tensor is not None:
+        sizes = (str(each.size) if each.name.startswith("dim") else each.name for each in where)
+        text += f", in {tensor} [{', '.join(sizes)}]"
+    unknown = [each.name for each in where if each.ranges is None and each.size > 1]
+    return text + f"; not known along {' and '.join(unknown)}" * bool(unknown)
+
+
+def _ranges(extent: Extent) -> str:
+    ranges = extent.ranges or ()
+    listed = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    if len(listed) > _MOST_RANGES:
+        return f"{', '.join(listed[:3])}, ..., {listed[-1]} ({extent.count} in all)"
+    return ", ".join(listed)
+
+
 def _share(error: float) -> str:
     return "any error" if math.isinf(error) else f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
 
@@ -157,5 +177,7 @@ def _describe(culprit: Culprit) -> list[str]:
         lines.append(
             f"  token     position {culprit.position} of sequence {culprit.sequence} is the first that is wrong"
         )
+    if culprit.where:
+        lines.append(f"  where     {where_text(culprit.where, culprit.tensor)}")
     lines.append(f"  error     {format_error(culprit.input_error)} in, {format_error(culprit.error)} out (relative L2)")
     return [*lines, f"  cause     {culprit.detail}"]

@@ -5,7 +5,7 @@ time that they are read and never kept, so that memory holds one value at a time
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -23,14 +23,27 @@ from npu_probe.summary.model import Summary
 Array = NDArray[Any]
 
 
+class Origin(NamedTuple):
+    """The recorded value that a derived one was cut out of or turned from, so that an index can be told as its own."""
+
+    whole: Content
+    put: Callable[[Array, Array], None]  # writes an array of the derived shape, the second, into one of the whole's
+
+
 class Derived(Content):
     """The elements that `compute` gives, as bits of the dtype of `like`, whose id, name and maker it takes too."""
 
-    __slots__ = ("_compute",)
+    __slots__ = ("_compute", "origin")
 
-    def __init__(self, like: Content, shape: Sequence[int], compute: Callable[[], Array]) -> None:
+    def __init__(
+        self,
+        like: Content,
+        shape: Sequence[int],
+        compute: Callable[[], Array],
+        put: Callable[[Array, Array], None] | None = None,
+    ) -> None:
         super().__init__(line_like(like, shape), like.store)
-        self._compute = compute
+        self._compute, self.origin = compute, put and Origin(like, put)
         self._producer, self.producer_name = like._producer, like.producer_name
         del self.summary
 

@@ -1,6 +1,7 @@
 """The results of `nan` and `ranks`, in a few lines of text."""
 
 from npu_probe.analysis.single.inspection import Inspection
+from npu_probe.analysis.verdict import where_text
 from npu_probe.numerics.nonfinite import UNMEASURED_INPUT, report_lines
 
 _PATH_ENDS = 3
@@ -14,6 +15,7 @@ def format_inspection(result: Inspection, all_clear: str) -> str:
         when = f"{first.phase}, step {first.step}, rank {first.rank}"
         lead = f"{result.verdict.upper()}: it {'first shows' if first.cause == UNMEASURED_INPUT else 'begins'}"
         lines = report_lines(first.module, first.op, when, first.source, first.code, first.detail, lead)
+        lines += [f"  where     {where_text(first.where, first.tensor)}"] if first.where else []
         lines += [f"  also      rank {other.rank}, {other.name}: {other.detail}" for other in others[:_MOST_OTHERS]]
         if len(others) > _MOST_OTHERS:
             lines.append(f"  also      {len(others) - _MOST_OTHERS} more; --json lists them all")

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
+from npu_probe.analysis.explain.dataflow import Dataflow
 from npu_probe.analysis.judge.drift import Drift
 from npu_probe.analysis.judge.outcomes import Judgement
 from npu_probe.analysis.measure.measured import Measured
@@ -28,6 +29,11 @@ class Facts:
     def passed(self) -> set[Content | None]:
         """The target's values that agree with the reference's."""
         return {mine for (mine, theirs), outcome in self.judgement.outcomes.items() if theirs and outcome.passed}
+
+    @functools.cached_property
+    def dataflow(self) -> Dataflow:
+        """The target's."""
+        return Dataflow(self.measured.target.records)
 
     @functools.cached_property
     def _readers(self) -> dict[Content, Record]:

@@ -112,6 +112,7 @@ class Judgement:
     flips: list[Finding] = field(default_factory=list)  # outside every module, so a later step may be given them
     followed_flips: list[Finding] = field(default_factory=list)  # choices that a follower would have made otherwise
     added: dict[tuple[str, str], float] = field(default_factory=dict)  # by module and phase: the most that a call added
+    padded: set[int | None] = field(default_factory=set)  # root calls in which padded rows have come to differ
     is_rerouted: bool = False  # rounding has flipped some choice
     plain: dict[Record, Outcome] = field(default_factory=dict)  # for the results of a call that are no tensors
     unsettled: dict[Record, None] = field(default_factory=dict)  # calls whose tensors would tell more

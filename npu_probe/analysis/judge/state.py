@@ -69,7 +69,7 @@ class State:
         self.flows: dict[Content, Flow] = {}
         self.at_edges: set[tuple[Content, Content]] = set()  # the pairs that a module's edge has judged
         self.leftovers: set[Content] = set()  # caches that hold unrelated values in their unused slots
-        self.padded: set[int | None] = set()  # root calls in which padded rows have come to differ
+        self.padded = self.judgement.padded
         self.drawn: set[Content] = set()  # in a followed run: what stems from other random numbers outside the model
         self.reported: set[Finding] = set()
         self.latest_suspect: Finding | None = None

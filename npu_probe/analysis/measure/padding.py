@@ -28,16 +28,22 @@ class Padding:
 
     def real_rows(self, root: int | None, value: Content, other: Content) -> Distance | None:
         """The distance without the padded rows. None unless both have a row for each token, saved or sketched."""
+        has_rows = (value.saved or value.rows) and value.line.shape == other.line.shape
+        rows = self.rows_of(root, value) if has_rows else None
+        return None if rows is None else self._distances.of_rows(value, other, rows)
+
+    def rows_of(self, root: int | None, value: Content) -> NDArray[np.bool_] | None:
+        """Which rows of its leading dimensions are no padding. None unless it has a row for each token."""
         shape = value.line.shape
-        for mask in self._masks.get(root, []) if (value.saved or value.rows) and shape == other.line.shape else ():
+        for mask in self._masks.get(root, []):
             batch, length = mask.line.shape
             if (kept := known_elements(mask)) is None:
                 continue
             rows: NDArray[np.bool_] = kept.reshape(batch, length) > 0
             if (len(shape) > 2 and shape[:2] == (batch, length)) or (len(shape) == 2 and shape[0] == batch * length):
-                return self._distances.of_rows(value, other, rows)
+                return rows
             if len(shape) == 4 and (shape[0], shape[2]) == (batch, length):
-                return self._distances.of_rows(value, other, np.repeat(rows[:, None], shape[1], 1))
+                return np.repeat(rows[:, None], shape[1], 1)
         return None
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from npu_probe.analysis.align.stages import without_boundaries
 from npu_probe.analysis.align.view import View, view_of
+from npu_probe.analysis.explain.where import with_nonfinite
 from npu_probe.analysis.result import Culprit, culprit_at
 from npu_probe.analysis.single.inspection import NOTHING_MEASURED, NanInspection, gaps_of, unmeasured_gap
 from npu_probe.analysis.single.monitored_nan import find_in_metrics
@@ -75,6 +76,8 @@ def find_nonfinite(run: Run) -> NanInspection:
         discarded = discarded or next((tracer.first_made for tracer in tracers if tracer.first_made), None)
         if any(tracer.harmful for tracer in tracers):
             _name_culprits(result, tracers)
+            if run.header().config.get("task") == "tensor" or run.header().config.get("tensors"):
+                result.culprits = [with_nonfinite(each, run.records(step, each.rank)) for each in result.culprits]
             break
     if discarded is not None and not result.culprits:
         reached = "None reached a result that was measured." if result.gaps else "None reached a result."

@@ -89,7 +89,7 @@ class Cutter:
         """The part of a weight, or of its gradient."""
         if (key := (whole, cut, True)) not in self._made:
             read = self._bits
-            self._made[key] = Derived(whole, cut.part, lambda: cut.take(read(whole)))
+            self._made[key] = Derived(whole, cut.part, lambda: cut.take(read(whole)), cut.put)
         return self._made[key]
 
     def of_result(self, whole: Content, cut: Cut) -> Content:
@@ -98,7 +98,11 @@ class Cutter:
             axis, shape, read = channel_axis(whole, cut), list(whole.line.shape), self._bits
             assert axis is not None
             shape[axis] = len(cut.rows)
-            self._made[key] = Derived(whole, shape, lambda: read(whole).take(cut.rows, axis))
+
+            def put(into: Array, part: Array) -> None:
+                np.moveaxis(into, axis, 0)[cut.rows] = np.moveaxis(part, axis, 0)
+
+            self._made[key] = Derived(whole, shape, lambda: read(whole).take(cut.rows, axis), put)
         return self._made[key]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import msgspec
 import numpy as np
 
-from npu_probe.layouts.derived import Derived, as_dtype, bits, numbers, summarised
+from npu_probe.layouts.derived import Array, Derived, as_dtype, bits, numbers, summarised
 from npu_probe.layouts.ports.cuts import Shape
 from npu_probe.storage.records import Content
 from npu_probe.summary.model import Summary, sketch_vector
@@ -52,7 +52,12 @@ class Forms:
         shape = (second, first, *rest)
         if not content.saved:
             return self.unknown(content, shape)
-        return self._once((content, "swapped"), lambda: Derived(content, shape, lambda: bits(content).swapaxes(0, 1)))
+
+        def put(into: Array, turned: Array) -> None:
+            into[...] = turned.swapaxes(0, 1)
+
+        key = content, "swapped"
+        return self._once(key, lambda: Derived(content, shape, lambda: bits(content).swapaxes(0, 1), put))
 
     def summed(self, terms: Sequence[Content], near: Content) -> Content:
         """The sum of values of one size. It is to be compared with `near`, which lends it what sketches do not give."""
