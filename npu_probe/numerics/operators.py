@@ -3,8 +3,8 @@
 import functools
 
 # They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
-_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_CASTING = {"to", "to_copy", "type_as", "convert_element_type", "npu_dtype_cast"}
+_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_with_format"}
+_CASTING = {"to", "to_copy", "type_as", "convert_element_type", "npu_dtype_cast", "npu_dtype_cast_backward"}
 _MOVING = {
     *("alias", "as_strided", "clone", "contiguous", "copy", "detach", "expand", "flatten", "lift_fresh", "permute"),
     *("reshape", "reshape_alias", "squeeze", "t", "transpose", "unsafe_view", "unsqueeze", "view", "npu_format_cast"),

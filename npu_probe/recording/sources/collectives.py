@@ -31,7 +31,7 @@ class Collectives:
         self._gloo_transfers: Counter[str] = Counter()  # gloo counts them too, but only on the two ranks involved
 
     def begin(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
-        arguments = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+        arguments = facts.by_name(args, kwargs)
         group = distributed.process_group(arguments.pop("group_name" if facts.is_functional else "process_group"))
         if not isinstance(arguments.get("reduce_op", ""), str):
             arguments["reduce_op"] = distributed.reduction_name(arguments["reduce_op"])

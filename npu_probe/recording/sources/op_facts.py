@@ -1,9 +1,11 @@
 """What an operator does with its arguments, worked out once from its schema."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from npu_probe.ascend import operators
 from npu_probe.recording.shims import internals
 from npu_probe.recording.sources.indexed_writes import READERS
 from npu_probe.short_path import share, with_shared_slots
@@ -56,7 +58,7 @@ class OpFacts:
     __slots__ = (
         "allocates", "argument_names", "collective", "flags", "glanced", "ignored", "is_custom", "is_functional",
         "is_plain", "is_simple", "is_transfer", "is_view", "kept_results", "kernel", "name", "op", "overwritten",
-        "resizes", "tracks_versions", "undefined_results", "waits", "writes_part", "written",
+        "resizes", "tracks_versions", "undefined_results", "unfilled", "waits", "writes_part", "written",
     )  # fmt: skip
 
     def __init__(self, op: Any) -> None:
@@ -69,6 +71,7 @@ class OpFacts:
         self.overwritten: frozenset[str] = frozenset()  # written without being read
         self.glanced: frozenset[str] = frozenset()  # referred to, but not read as a whole
         self.undefined_results: tuple[int, ...] = ()
+        self.unfilled: operators.Unfilled | None = None  # where the arguments decide which results are undefined
         self.flags: tuple[str, ...] = ()
         self.ignored = self.is_view = self.allocates = self.resizes = self.tracks_versions = False
         self.writes_part: str | None = None  # for an indexed write, its name without the namespace
@@ -79,6 +82,8 @@ class OpFacts:
         if isinstance(op, internals.OpOverload):
             self._read_schema(op)
             self._read_distributed(*internals.schema_of(op).name.split("::"))
+            if op.namespace in operators.NAMESPACES:
+                self._read_ascend(*self.name.split(".")[1:])
         # It only reads its arguments, and returns new tensors or views.
         self.is_plain = not (
             self.is_custom
@@ -90,6 +95,18 @@ class OpFacts:
             or self.undefined_results
             or "intrusive" in self.flags
         )
+
+    def by_name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.argument_names, args, strict=False)) | kwargs
+
+    def _read_ascend(self, name: str, overload: str) -> None:
+        if operators.allocates(name):
+            self.allocates, self.written, self.glanced = True, frozenset(), frozenset(self.argument_names)
+            return
+        updated, filled, scratch = operators.undeclared_writes(name, overload, self.argument_names)
+        self.written |= updated | filled
+        self.overwritten |= filled | scratch
+        self.unfilled = operators.UNFILLED.get(name)
 
     def _read_distributed(self, namespace: str, name: str) -> None:
         if (namespace, name) == ("fsdp", "all_gather_copy_in"):  # it fills this rank's slice of an empty buffer

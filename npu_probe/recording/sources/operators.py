@@ -246,10 +246,12 @@ class OperatorMode(internals.TorchDispatchMode):
             results = [("output", result)]
         elif result is not None:
             split(result, "output", results, call.returned)
+        unfilled = facts.unfilled(facts.by_name(args, kwargs)) if facts.unfilled else ()
         for path, tensor in results[: facts.kept_results]:
             if opened.written and any(tensor is other for _, other in opened.written):
                 continue
-            if allocates or (facts.undefined_results and int(path.split(".")[1]) in facts.undefined_results):
+            is_undefined = facts.undefined_results and int(path.split(".")[1]) in facts.undefined_results
+            if allocates or is_undefined or path in unfilled:
                 known = values.uninitialised(tensor, role, call.id)
             elif facts.is_view and call.inputs:
                 known = values.view(tensor, call.inputs[0][1], role, choice, call.id)
@@ -258,15 +260,17 @@ class OperatorMode(internals.TorchDispatchMode):
             call.outputs.append((path, known, known.role, False))
         write = values.write_part if facts.writes_part else values.produce
         for path, tensor in opened.written:
-            known = write(tensor, role, choice, call.id)
+            if path in unfilled:
+                known = values.uninitialised(tensor, role, call.id)
+            else:
+                known = write(tensor, role, choice, call.id)
             call.outputs.append((path, known, known.role, True))
         if opened.read_only:
             results += self._add_undeclared_writes(call, opened, role)
         if self._checks is not None and opened.to_check is not None:
             self._checks.after(call, opened.to_check, results + opened.written, opened.source)
         if facts.writes_part and opened.written and self._recorder.config.task != "structure":
-            arguments = dict(zip(facts.argument_names, args, strict=False)) | kwargs
-            self._add_written_part(call, facts.writes_part, opened.written[0][1], arguments, choice)
+            self._add_written_part(call, facts.writes_part, opened.written[0][1], facts.by_name(args, kwargs), choice)
         self._recorder.emit(call, opened.source, opened.step)
 
     def _add_undeclared_writes(self, call: Call, opened: OpenCall, role: str) -> Tensors:
