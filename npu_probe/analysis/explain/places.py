@@ -107,8 +107,10 @@ class Places:
                 op for op in operators.values() if (op.module, op.call, op.phase) == scope and op.id < record.id
             ]:
                 return own[-1]
-        is_other_operand = finding.values[0].content in self._facts.passed  # it agrees with its maker's partner
-        return operators.get(mine.name, record) if mine and not is_other_operand else record
+        content = finding.values[0].content
+        # It is another operand than the reference's, or a kernel that left no record has changed it since.
+        was_made_right = content in self._facts.passed or (content.replaces or content) in self._facts.passed
+        return operators.get(mine.name, record) if mine and not was_made_right else record
 
     @functools.cached_property
     def _only_in_reference(self) -> set[str]:

@@ -71,7 +71,7 @@ def _judge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, othe
     if distance.identical:
         return CLEAN
     if is_leftovers(state, pair, value, other, distance) if at_input else _keeps_leftovers(state, pair, value):
-        if at_input and maker.pair is not None and value.status != fmt.UNINITIALISED:  # unless the call reads it all
+        if at_input and maker.pair is not None and not _is_new_memory(value):  # unless the call reads it all
             call.suspect = state.finding(pair.target, value, other, distance, Outcome(Kind.OVER), maker.error)
             call.suspect.at_input = True
         return state.accept_leftovers(value, other, distance)
@@ -145,13 +145,19 @@ def is_leftovers(state: State, pair: Pair, value: Value, other: Value, distance:
     """Whether an input is a cache or an `out` argument that held unrelated values before the call wrote to it."""
     if len(value.shape) < 2 or value.role == "parameter" or not rounding.is_unrelated(distance):
         return False
-    if fmt.UNINITIALISED in (value.status, other.status):
+    if fmt.UNINITIALISED in (value.status, other.status) or (_is_new_memory(value) and value.written):
         return True
     for mine, theirs in pair.outputs:
         is_written = mine and mine.written and mine.path == value.path and value.written and other.written
         if mine and (is_written or mine.content.replaces is value.content):
             return theirs is None or not _is_carried_on((value, other), (mine, theirs))
     return False
+
+
+def _is_new_memory(value: Value) -> bool:
+    """Whether it comes straight from `empty`. On a device, nothing shows that no kernel has written it since."""
+    is_unverified = value.status == fmt.UNVERIFIED and not calls.is_filled_by_index(value.content)
+    return is_unverified or value.status == fmt.UNINITIALISED
 
 
 def _is_carried_on(before: tuple[Value, Value], after: tuple[Value, Value]) -> bool:

@@ -24,7 +24,10 @@ from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.values.arguments import Tensors, add_settings, split_arguments, split_result
 from npu_probe.recording.values.rows import add_logits, add_rows
-from npu_probe.storage.format import CallLine
+from npu_probe.storage.format import UNINITIALISED, UNVERIFIED, CallLine
+
+_UNFILLED = (UNINITIALISED, UNVERIFIED)
+_NO_VERSION = -2  # no tensor has it, so one that is noted with it counts as changed
 
 
 class OpenCall(msgspec.Struct, gc=False):
@@ -198,6 +201,10 @@ class ModuleSource:
                     add_logits(recorder.values, given, outputs, call.outputs)
             if call.inputs and call.inputs[-1][2] == "buffer":
                 _take_up_new_buffers(module, call, opened)
+            for place, (index, tensor) in enumerate(opened.writable.items()):
+                # An inference tensor has no version, and an undeclared write does not raise it.
+                if call.inputs[index][1].line.status in _UNFILLED and not recorder.values.is_partly_unwritten(tensor):
+                    opened.versions[place] = _NO_VERSION
             if (versions := internals.versions(opened.writable.values())) != opened.versions:
                 self._add_writes(call, opened, versions, outputs)
             if frame.writes:
@@ -221,10 +228,10 @@ class ModuleSource:
 
 
 def _take_up_new_buffers(module: nn.Module, call: Call, opened: OpenCall) -> None:
-    """Puts in the buffers that the call has assigned anew, with an earlier version that no tensor has."""
+    """Puts in the buffers that the call has assigned anew, as changed."""
     buffers = internals.own_tensors(innermost(module))[1]
     for place, (index, tensor) in enumerate(opened.writable.items()):
         name, _, role, _ = call.inputs[index]
         now = buffers.get(name) if role == "buffer" else None
         if now is not None and now is not tensor and now.device == tensor.device:  # and not just offloaded
-            opened.writable[index], opened.versions[place] = now, -2
+            opened.writable[index], opened.versions[place] = now, _NO_VERSION
