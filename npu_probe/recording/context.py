@@ -86,8 +86,8 @@ class Origin(NamedTuple):
 class ThreadState:
     __slots__ = (
         "__weakref__", "_older_origins", "_origins", "_step", "backward_depth", "called_model", "frame", "graph_depth",
-        "has_mode", "in_kernel", "inside_root", "keeps_mode", "last_frames", "next_node", "number", "root", "stages",
-        "updating", "view_write",
+        "has_mode", "in_kernel", "in_operator", "inside_root", "keeps_mode", "last_frames", "next_node", "number",
+        "root", "stages", "updating", "view_write",
     )  # fmt: skip
 
     def __init__(self, number: int) -> None:
@@ -95,6 +95,7 @@ class ThreadState:
         self.frame: Frame | None = None
         self.stages: list[Edges] = []  # those that are open
         self.in_kernel = False  # its stages stand for the operators of its launch
+        self.in_operator = False  # inside the Python kernel of a custom operator
         self.inside_root = False
         self.root: int | None = None  # the index of the root call that it is inside
         self.graph_depth = 0  # how many compiled graphs it is inside

@@ -56,7 +56,7 @@ class Threads:
             thread = self.current()
             wanted = live and (thread.keeps_mode or thread.inside_root or thread.backward_depth > 0)
             # The stack alone would mislead: torch takes modes off it for a while, and then puts them back.
-            if wanted != thread.has_mode and internals.set_mode(self.mode, wanted):
+            if wanted != thread.has_mode and not thread.in_operator and internals.set_mode(self.mode, wanted):
                 thread.has_mode = wanted
 
     def drop_mode(self, thread: ThreadState) -> None:

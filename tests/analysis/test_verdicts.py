@@ -139,7 +139,7 @@ def large(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")
 def test_the_table_calls_no_unmeasured_result_equal(record, tmp_path):
     model, x = Fn(lambda _, x: large(x)), torch.randn(8)
-    dumps = [record(model, lambda: model(x), max_tensor_bytes=1024) for _ in range(2)]
+    dumps = [record(model, lambda: model(x), max_tensor_bytes=1024, exclude="aten.*") for _ in range(2)]
     assert npu_probe.compare(*dumps, csv=tmp_path / "table.csv").verdict == "inconclusive"
     with (tmp_path / "table.csv").open(encoding="utf-8-sig") as file:
         assert {row["call_result"] for row in csv.DictReader(file)} == {"unchecked"}

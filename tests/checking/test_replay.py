@@ -60,7 +60,7 @@ def test_faults_of_an_in_place_operator(task, how, cause, record, replay):
     x = torch.randn(512, 512, dtype=torch.bfloat16)
     report = replay(record(None, lambda: kernels.spoil_(x, how), task=task))
     assert [each["cause"] for each in report["culprits"]] == [cause] * bool(cause)
-    assert report["coverage"]["checked"] == 1
+    assert report["coverage"]["checked"] == report["coverage"]["total"] > 1  # the operators inside it too
 
 
 def many_operators(dtype):
@@ -149,10 +149,10 @@ def test_a_call_with_no_reference_is_a_gap_until_it_is_accepted(task, record, re
 
 
 def test_accepting_excuses_no_failure_and_no_empty_check(record, replay):
-    x = torch.randn(4, 4)
-    assert replay(record(None, lambda: kernels.double(x), task="tensor"), "--accept", "*")["verdict"] == "inconclusive"
+    x, options = torch.randn(4, 4), {"task": "tensor", "include": "double"}
+    assert replay(record(None, lambda: kernels.double(x), **options), "--accept", "*")["verdict"] == "inconclusive"
     npu_probe.register_reference(kernels.double, lambda x: x * 3)
-    assert replay(record(None, lambda: kernels.double(x), task="tensor"), "--accept", "*")["verdict"] == "diverged"
+    assert replay(record(None, lambda: kernels.double(x), **options), "--accept", "*")["verdict"] == "diverged"
 
 
 def test_a_part_passes_only_once_the_rest_is_accepted(record, replay):

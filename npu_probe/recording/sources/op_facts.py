@@ -7,6 +7,7 @@ import torch
 
 from npu_probe.ascend import operators
 from npu_probe.recording.shims import internals
+from npu_probe.recording.shims.python_kernels import PythonKernel
 from npu_probe.recording.sources.indexed_writes import READERS
 from npu_probe.short_path import share, with_shared_slots
 
@@ -41,6 +42,7 @@ _IGNORED_NAMESPACES = {"profiler", "prim", "npu_probe"}
 _IGNORED_NAMES = {"save_npugraph_tensor", "print_npugraph_tensor", "sym_size", "sym_stride", "sym_numel"}
 
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
+_BUILT_IN_NAMESPACES = {"aten", "prims", "fsdp", "inductor", *_COLLECTIVE_NAMESPACES}
 _TRANSFERS = {"send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops"}
 # No c10d schema declares a write. All but these write their first argument.
 _C10D_READERS = {"send", "barrier", "monitored_barrier_"}
@@ -58,7 +60,8 @@ class OpFacts:
     __slots__ = (
         "allocates", "argument_names", "collective", "flags", "glanced", "ignored", "is_custom", "is_functional",
         "is_plain", "is_simple", "is_transfer", "is_view", "kept_results", "kernel", "name", "op", "overwritten",
-        "resizes", "tracks_versions", "undefined_results", "unfilled", "waits", "writes_part", "written",
+        "python_kernel", "resizes", "tracks_versions", "undefined_results", "unfilled", "waits", "writes_part",
+        "written",
     )  # fmt: skip
 
     def __init__(self, op: Any) -> None:
@@ -76,6 +79,7 @@ class OpFacts:
         self.ignored = self.is_view = self.allocates = self.resizes = self.tracks_versions = False
         self.writes_part: str | None = None  # for an indexed write, its name without the namespace
         self.is_custom = True  # not ATen's, so its schema may leave out a write
+        self.python_kernel: PythonKernel | None = None  # if the operators inside it get records too
         self.collective: str | None = None  # its name without the namespace
         self.is_functional = self.is_transfer = self.waits = False
         self.kept_results: int | None = None  # the results after these are arguments, handed back
@@ -131,6 +135,8 @@ class OpFacts:
         first = frozenset(self.argument_names[:1])
         self.ignored = namespace in _IGNORED_NAMESPACES or name in _IGNORED_NAMES
         self.is_custom = namespace != "aten"
+        if namespace not in _BUILT_IN_NAMESPACES and not self.ignored:
+            self.python_kernel = PythonKernel.of(op)
         if namespace not in ("aten", "npu"):
             name = ""  # a user's operator may be called anything
         self.allocates = name in _ALLOCATORS

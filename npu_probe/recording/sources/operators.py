@@ -14,6 +14,7 @@ from npu_probe.recording.context import Call, Origin, ThreadState
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import distributed, internals
+from npu_probe.recording.shims.python_kernels import PythonKernel
 from npu_probe.recording.sources import indexed_writes
 from npu_probe.recording.sources.checks import Checks, Inputs
 from npu_probe.recording.sources.collectives import Collectives, Launch
@@ -96,6 +97,8 @@ class OperatorMode(internals.TorchDispatchMode):
                 result = catcher.run(func, args, kwargs)
             elif self._kernels is not None and opened is not None and opened.call is not None:
                 result = self._kernels.run(facts, args, kwargs)
+            elif facts.python_kernel is not None:
+                result = self._run_python_kernel(facts, facts.python_kernel, types, args, kwargs)
             elif facts.is_simple and opened is not None and _has_only_real_inputs(opened, recorder):
                 result = facts.kernel(*args, **kwargs)  # the guards below take longer than most small operators
             else:
@@ -124,6 +127,23 @@ class OperatorMode(internals.TorchDispatchMode):
             except Exception as error:
                 self._report_fault(facts, True, error)
         return result
+
+    def _run_python_kernel(
+        self, facts: OpFacts, kernel: PythonKernel, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Run a custom operator, and record the operators inside it. Stages and watches see it as one call."""
+        recorder = self._recorder
+        if not kernel.is_next(types):
+            if recorder.live and recorder.sees_operators and not any(map(internals.is_fake, _tensors_in(args))):
+                recorder.note(f"Under a tensor subclass or a transform, operators inside {facts.name} have no records.")
+            return internals.call_faithfully(facts.kernel, args, kwargs, facts.tracks_versions)
+        thread = recorder.thread()
+        around = thread.stages, thread.in_operator
+        thread.stages, thread.in_operator = [], True
+        try:
+            return kernel.run_under(self, args, kwargs)
+        finally:
+            thread.stages, thread.in_operator = around
 
     def _report_fault(self, facts: OpFacts, has_run: bool, error: BaseException) -> None:
         if isinstance(error, NonFiniteError) or not isinstance(error, Exception):
@@ -182,7 +202,7 @@ class OperatorMode(internals.TorchDispatchMode):
             read = _tensors_in([argument for name, argument in arguments if name not in unread])
             for stage in thread.stages:
                 stage.note_reads(read)
-        if self._watches.wanted:
+        if self._watches.wanted and not thread.in_operator:
             opened.watching = self._watches.before(call, source, [tensor for _, tensor in written])
         return opened
 
