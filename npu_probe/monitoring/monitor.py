@@ -32,6 +32,7 @@ from npu_probe.recording.shims import internals
 from npu_probe.recording.switch import Switch
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer
+from npu_probe.summary import failures
 
 _FOR_CAPTURES = ("level", "task", "tensors", "phases", "token_range", "on_nonfinite", "watch")
 _MOST_NOTES = 50
@@ -112,6 +113,7 @@ class Monitor:
         self._first_backward.close()
         self._end_aftermath()
         alerts = self._hand_over(self._writer, skipped, loss_scale)
+        failures.raise_held()
         self.current_step += 1
         if self._switch is not None:
             self._switch.look()
@@ -147,6 +149,7 @@ class Monitor:
             self._recorded_any |= readings.is_step and bool(readings.recorded or readings.local)
             alerts = self._watchdog.judge(readings)
         except Exception as error:
+            failures.hold(error)
             self.note(f"Steps are missing, because finishing one failed ({type(error).__name__}: {error}).", True)
             return []
         for alert in alerts:
@@ -203,6 +206,7 @@ class Monitor:
         finally:
             self._detach()
             writer.close()
+        failures.raise_held()
 
     def _report_gaps(self) -> None:
         unmatched = ", ".join(self._roster.selection.unmatched())

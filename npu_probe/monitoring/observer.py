@@ -12,7 +12,7 @@ from npu_probe.monitoring.readings import Later, Reading, StepReadings, measure
 from npu_probe.monitoring.roster import Entry, Roster
 from npu_probe.recording.shims import internals
 from npu_probe.storage.format import Shard
-from npu_probe.summary import streams
+from npu_probe.summary import failures, streams
 
 _MOST_ACTIVATIONS = 100_000  # in one step: a long evaluation between two updates must not fill the memory
 Held = TypeVar("Held", Part, Piece)
@@ -135,6 +135,9 @@ class Observer:
                 with internals.unobserved():
                     read(self.readings)
             except Exception as error:
+                if failures.is_device_failure(error):
+                    self._note(failures.INCOMPLETE, True)
+                    raise
                 cause = f"{type(error).__name__}: {error}"
                 self._note(f"Records are missing, because reading {what} failed ({cause}). The run goes on.", True)
 

@@ -23,18 +23,37 @@ class NonFiniteGuard:
         self._raises = action == "raise"
         self._writer = writer
         self._reported = False
+        self._is_behind = False  # the writer's thread has calls to check that would raise
+        self._error: NonFiniteError | None = None
         self._nan_asked_for = False  # from then on, a NaN among the inputs is no news
 
     def check(self, call: CallLine[Known], source: Source | None, step: int) -> None:
+        if self._is_behind:
+            self.catch_up()
         if self._reported:
             return
         pending = any(known.measured and known.line.summary is None for _, known, _, _ in call.inputs + call.outputs)
-        if pending and not self._raises:
-            self._writer.put(lambda: self._report(call, source, step))  # a warning need not wait for the device
+        # A warning need not wait for the device, and an error must not while a graph may be waiting for this thread.
+        if (pending or self._is_behind) and not (self._raises and self._writer.replays.have_ended()):
+            self._is_behind = self._raises
+            self._writer.put(lambda: self._report(call, source, step))
             return
         if pending:
             self._writer.flush()
         self._report(call, source, step)
+        self.raise_found()
+
+    def catch_up(self, replays_are_released: bool = False) -> None:
+        """Raises what could not be raised at its call, if it is safe to wait for the device now."""
+        if self._is_behind and self._writer.replays.have_ended(replays_are_released):
+            self._is_behind = False
+            self._writer.flush()
+            self.raise_found()
+
+    def raise_found(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
 
     def _detail(self, call: CallLine[Known]) -> str | None:
         made = [k for _, k, _, _ in call.outputs if (s := k.line.summary) is not None and (s.nan_count or s.inf_count)]
@@ -71,5 +90,6 @@ class NonFiniteGuard:
         message = "\n".join(report_lines(call.module, call.op, when, place, code, detail))
         self._writer.note(" ".join(message.split()))
         if self._raises:
-            raise NonFiniteError(f"{message}\n  dump      {self._writer.folder.parent}")
-        warn(message)
+            self._error = NonFiniteError(f"{message}\n  dump      {self._writer.folder.parent}")
+        else:
+            warn(message)

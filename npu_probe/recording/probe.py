@@ -89,7 +89,7 @@ class Probe:
             self._follower = None if leader is None else Follower(recorder, *leader)
             self._capture = Capture(recorder, stepper)
             if file is not None:
-                stepper.at_root_calls(Switch(file, config, recorder.set_enabled).look)
+                stepper.at_root_calls(Switch(file, config, recorder.add_switch()).look)
             self._install(recorder, stepper)
         elif not any(rank in config.ranks for rank in range(identity.world_size)):
             warn(f"Nothing is recorded: `ranks` is {config.ranks}, and this run has {identity.world_size} rank(s).")
@@ -113,6 +113,7 @@ class Probe:
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
+        self._undo.callback(patches.observe_triton_launches(lambda: recorder.values.doubt()))
         self._watches = watches
         recorder.before_step_ends(watches.end_step)
         self._undo.callback(patches.admit_higher_order_operators(OperatorMode))
@@ -198,6 +199,7 @@ class Probe:
         """Wait until everything recorded so far is on disk."""
         if self._recorder is not None:
             self._recorder.writer.flush()
+            self._recorder.raise_late_errors()
 
     def close(self) -> None:
         """End the last step, finish the dump and remove every hook. A second call does nothing.
@@ -223,6 +225,7 @@ class Probe:
             if recorder is not None:
                 _report_emptiness(recorder)
                 recorder.writer.close()
+                recorder.raise_late_errors()
 
     def _detach(self) -> None:
         recorder, self._recorder, self._capture, self._targets = self._recorder, None, None, None
@@ -254,7 +257,7 @@ def _make_active(probe: Probe | None) -> None:
 def _report_emptiness(recorder: Recorder) -> None:
     config = recorder.config
     unmatched = ", ".join(recorder.selection.unmatched())
-    if not recorder.recorded_any and not recorder.writer.failed:
+    if not (recorder.recorded_any or recorder.writer.failed or recorder.has_device_failed):
         causes = [f"{unmatched} matched nothing"] if unmatched and config.include else []
         if recorder.paused or not recorder.enabled:
             causes.append("recording was paused" if recorder.enabled else "`enabled` is false")

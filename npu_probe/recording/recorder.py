@@ -27,6 +27,7 @@ from npu_probe.recording.values.tracking import Values
 from npu_probe.short_path import accelerated, with_shared_slots
 from npu_probe.storage.format import StepEnd, StepStart
 from npu_probe.storage.writer import Unfinished, Writer
+from npu_probe.summary import failures
 
 _MOST_NOTES = 200
 
@@ -36,10 +37,10 @@ class Recorder:
     """Knows the step and whether records are wanted, and queues them. Sources read its attributes, and assign none."""
 
     __slots__ = (
-        "_before_step_ends", "_carried_over", "_displaced", "_first_value", "_guard", "_has_warned", "_notes",
-        "_phases", "_step_open", "_steps_are_tokens", "_tokens", "call_counts", "call_sites", "closed", "config",
-        "enabled", "interruptions", "live", "lock", "names", "next_id", "passes", "paused", "recorded_any", "root",
-        "sees_operators", "selection", "step", "tape", "thread", "threads", "values", "writer",
+        "_before_step_ends", "_carried_over", "_displaced", "_first_value", "_guard", "_has_switch", "_has_warned",
+        "_notes", "_phases", "_step_open", "_steps_are_tokens", "_tokens", "call_counts", "call_sites", "closed",
+        "config", "enabled", "interruptions", "live", "lock", "names", "next_id", "passes", "paused", "recorded_any",
+        "root", "sees_operators", "selection", "step", "tape", "thread", "threads", "values", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -79,6 +80,7 @@ class Recorder:
         self.closed = False
         self.paused = False
         self.enabled = config.enabled
+        self._has_switch = False  # otherwise `enabled` stays as it is
         self.interruptions = 0  # how often recording has stopped while the run went on
         self._displaced = False  # another capture has taken over
 
@@ -118,6 +120,7 @@ class Recorder:
 
     def open_step(self, step: int) -> None:
         """End the open step, if any, and begin `step`. Between two selected steps, other threads go on recording."""
+        failures.raise_held()
         tokens = self._tokens if self._steps_are_tokens else None
         is_selected = step in self.config.steps and (tokens is None or tokens[0] <= step <= tokens[1])
         with self.lock:
@@ -151,7 +154,12 @@ class Recorder:
         self.paused = paused
         self._update_live()
 
-    def set_enabled(self, enabled: bool) -> None:
+    def add_switch(self) -> Callable[[bool], None]:
+        """Returns what sets `enabled`."""
+        self._has_switch = True
+        return self._set_enabled
+
+    def _set_enabled(self, enabled: bool) -> None:
         self.enabled = enabled
         self._update_live()
 
@@ -162,7 +170,7 @@ class Recorder:
     @property
     def could_record(self) -> bool:
         """Whether records may be wanted later, if not now."""
-        return not (self._displaced or self.writer.failed)
+        return (self.enabled or self._has_switch) and not (self._displaced or self.writer.failed)
 
     @contextlib.contextmanager
     def diverted_to(self, tape: Tape) -> Iterator[None]:
@@ -261,6 +269,18 @@ class Recorder:
         elif self._guard is not None:
             self._guard.check(call, source, self.step)
 
+    def catch_up(self) -> None:
+        """Before the next replay of a device graph: the waiting that an earlier replay may have ruled out."""
+        self.writer.make_room(replays_are_released=True)
+        if self._guard is not None:
+            self._guard.catch_up(replays_are_released=True)
+
+    def raise_late_errors(self) -> None:
+        """Those that the writer's thread has met on the user's behalf."""
+        failures.raise_held()
+        if self._guard is not None:
+            self._guard.raise_found()
+
     def _carry_over(self, call: Call) -> None:
         """A step can be read alone, so it repeats the lines of the values that its calls took from earlier steps."""
         first = self._first_value
@@ -270,11 +290,17 @@ class Recorder:
                     self._carried_over.add(each.id)
                     self.writer.put(Unfinished(each.line, None, None))  # the writer may still have to complete it
 
-    def note(self, message: str, lost: bool = False) -> None:
-        """Say once in the dump what was skipped. `lost` marks the dump as incomplete."""
+    def note(self, message: str, lost: bool = False, aloud: bool = False) -> None:
+        """Say once in the dump, and `aloud` on the console, what was skipped. `lost` marks the dump as incomplete."""
         if message not in self._notes and (len(self._notes) < _MOST_NOTES or (lost and not self._has_warned)):
             self._notes.add(message)
             self.writer.note(message, lost)
+            if aloud:
+                warn(message)
+
+    @property
+    def has_device_failed(self) -> bool:
+        return failures.INCOMPLETE in self._notes
 
     @contextlib.contextmanager
     def guarded(self, doing: str) -> Iterator[None]:
@@ -282,13 +308,16 @@ class Recorder:
         try:
             with internals.no_torch_function():
                 yield
-        except NonFiniteError:
-            raise
         except Exception as error:
             self.fault(doing, error)
 
     def fault(self, doing: str, error: Exception) -> None:
-        """A fault of ours costs a record, never the user's run."""
+        """A fault of ours costs a record, never the user's run. An error that is the user's is raised again."""
+        if isinstance(error, NonFiniteError):
+            raise error
+        if failures.is_device_failure(error):
+            self.note(failures.INCOMPLETE, lost=True, aloud=True)
+            raise error
         message = f"A record is missing, because {doing} failed ({type(error).__name__}: {error})."
         self.note(message, lost=True)
         if not self._has_warned:

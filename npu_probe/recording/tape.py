@@ -3,21 +3,39 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
 
 from npu_probe.config import Config
 from npu_probe.recording.call_sites import Source
 from npu_probe.recording.context import Call, Frame
+from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.measuring import Meter
-from npu_probe.recording.values.memory import Geometry, Known, Memory
+from npu_probe.recording.values.memory import Geometry, Known, Memory, relation
+from npu_probe.recording.values.readable import Readable
 from npu_probe.recording.values.tracking import Place, Values
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.writer import Unfinished
 from npu_probe.summary.transfer import Snapshot
 
 
+class Weight(NamedTuple):
+    """A parameter, or a part of one, as a graph finds it when it starts."""
+
+    known: Known  # as the captured calls refer to it
+    parameter: torch.Tensor
+    geometry: Geometry
+    choice: Choice
+
+
 class TapeValues(Values):
-    """Starts with no values, so that parameters and static inputs are measured inside the graph."""
+    """Starts with no values, so that static inputs are measured inside the graph.
+
+    Parameters are left to be measured before each replay. An engine captures a graph for each batch size, and a
+    device has room for only so many tasks.
+    """
 
     def __init__(self, meter: Meter, eager: Values, sees_writes: bool) -> None:
         super().__init__(meter, sees_writes)
@@ -27,10 +45,36 @@ class TapeValues(Values):
         self.places: dict[int, tuple[Memory, Geometry]] = {}  # by the value's id
         self.survivors: list[tuple[Memory, Memory, int]] = []  # our entry, the eager one, and the size
         self.writes: dict[Memory, list[tuple[Geometry, bool]]] = {}  # and whether all of it was written
+        self.weights: list[Weight] = []
+        self._parameters: dict[Memory, dict[Geometry, tuple[torch.Tensor, int]]] = {}  # and the version at first sight
 
     def finish(self) -> None:
         self.arrivals.end_step()
         self.survivors = [(ours, self._eager.memories.of(s), s.nbytes()) for s, ours in self.memories.alive()]
+
+    def _place(self, tensor: torch.Tensor) -> Place | Readable:
+        place = super()._place(tensor)
+        if isinstance(place, Place) and place.tensor is tensor and isinstance(tensor, torch.nn.Parameter):
+            seen = self._parameters.setdefault(place.memory, {})
+            seen.setdefault(place.geometry, (tensor, internals.version(tensor)))
+        return place
+
+    def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
+        parameter = None if known.line.producer is not None or place.tensor.is_cpu else self._unwritten_owner(place)
+        if parameter is None:
+            return super()._measure(place, known, choice)
+        known.measured, known.saved = True, choice.save
+        self.weights.append(Weight(known, parameter, place.geometry, choice))
+        place.memory.values[place.geometry] = known
+        return known
+
+    def _unwritten_owner(self, place: Place) -> torch.Tensor | None:
+        """The parameter that the place lies in, unless the graph has written to it."""
+        seen = {} if place.memory in self.writes else self._parameters.get(place.memory, {})
+        for geometry, (parameter, version) in seen.items():
+            if geometry[3] is place.geometry[3] and relation(place.geometry, geometry) != "outside":
+                return parameter if version == internals.version(parameter) else None
+        return None
 
     def _new(self, place: Place, role: str, producer: int | None) -> Known:
         memory, outside = place.memory, self._eager.memories.of(place.tensor.untyped_storage())

@@ -1,6 +1,7 @@
 """Builds the records of one step from its lines: merges equal values, and links and names the calls."""
 
 import functools
+import operator
 import re
 from collections.abc import Iterable, Mapping
 
@@ -9,9 +10,11 @@ from npu_probe.storage.format import CallLine, Line, SourceLine, ValueLine
 from npu_probe.storage.geometry import footprint, walk
 from npu_probe.storage.records import Content, Record, Value
 from npu_probe.storage.tensors import TensorStore
+from npu_probe.summary.model import SKETCH_FLOOR, sketch_distance
 
 _UNREAD = (fmt.VIEW, fmt.DEFERRED)
 _REPEAT = re.compile("[1-9][0-9]{0,17}")
+_EXACT_FIELDS = operator.attrgetter("min", "max", "nan_count", "inf_count", "masked_count")
 _Sizes = tuple[int, ...]
 
 
@@ -132,4 +135,7 @@ def _is_same(previous: Content, content: Content) -> bool:
         return previous.base is content.base  # the first reading of something that nobody had read
     if before.fingerprint is not None and now.fingerprint is not None:
         return before.fingerprint == now.fingerprint
-    return before == now
+    distance = sketch_distance(before, now)  # the host and the device add up in different orders
+    if distance is None:
+        return before == now
+    return _EXACT_FIELDS(before) == _EXACT_FIELDS(now) and distance <= SKETCH_FLOOR * (now.sketch_norm or 0.0)

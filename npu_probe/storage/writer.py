@@ -15,10 +15,13 @@ from npu_probe.short_path import accelerated, share, with_shared_slots
 from npu_probe.storage.files import BudgetSpentError, DumpFiles
 from npu_probe.storage.format import SKIPPED, CallLine, Line, Note, ValueLine
 from npu_probe.storage.lines import encode
-from npu_probe.summary.measure import PendingSummary
+from npu_probe.storage.replays import Replays
+from npu_probe.summary import failures, streams
+from npu_probe.summary.batches import Batch, PendingSummary
 from npu_probe.summary.transfer import Snapshot, fetch
 
 WRITE_INTERVAL = 0.25  # seconds; a kill loses about this much
+CLOSING_PATIENCE = 30.0  # seconds for which closing waits for a device graph that has not ended
 TENSOR_FILE_BYTES = 64 * 2**20
 _WAKE_BYTES = 16 * 2**20  # copies that are written early leave their memory to the next, which saves the page faults
 _LINE_BYTES = 1024  # roughly what a queued line holds in memory
@@ -47,8 +50,8 @@ class Writer:
     """Once it has `failed`, it drops whatever it is given. It never raises into the caller."""
 
     __slots__ = (
-        "_append", "_closing", "_files", "_has_noted_device", "_items", "_lock", "_max_bytes", "_most_lines",
-        "_release", "_room", "_tensor_budget", "_tensor_bytes", "_thread", "_wake", "failed", "folder",
+        "_append", "_closing", "_files", "_gives_up", "_items", "_lock", "_max_bytes", "_most_lines", "_release",
+        "_room", "_said", "_tensor_budget", "_tensor_bytes", "_thread", "_wake", "failed", "folder", "replays",
     )  # fmt: skip
 
     def __init__(
@@ -69,7 +72,9 @@ class Writer:
         self._lock = threading.RLock()
         self._room = threading.Condition(self._lock)
         self._closing = False
-        self._has_noted_device = False
+        self._gives_up = False
+        self._said: set[str] = set()
+        self.replays = Replays()
         self._thread = threading.Thread(target=self._run, name="npu_probe writer", daemon=True)
         self._thread.start()
 
@@ -92,12 +97,17 @@ class Writer:
             self._append(msgspec.Raw(encode(item)) if is_final else item)
             if len(self._items) <= self._most_lines:
                 return
-        if not self._has_room() and threading.current_thread() is not self._thread:
+        self.make_room()
+
+    def make_room(self, replays_are_released: bool = False) -> None:
+        """Wait until the queue is within its bounds. It overflows instead while a graph may be waiting for us."""
+        is_waiting_needed = not self._has_room() and threading.current_thread() is not self._thread
+        if is_waiting_needed and self.replays.have_ended(replays_are_released):
             self._wait_until(self._has_room)
 
     def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot:
         """Wait until the queue has room for `size` bytes, and only then make the copy. Queue it next."""
-        if self._tensor_bytes + size > self._tensor_budget:
+        if self._tensor_bytes + size > self._tensor_budget and self.replays.have_ended():
             self._wait_until(lambda: self._tensor_bytes <= 0 or self._tensor_bytes + size <= self._tensor_budget)
         return make()
 
@@ -118,6 +128,9 @@ class Writer:
     def close(self) -> None:
         self._closing = True
         self._wake.set()
+        self._thread.join(CLOSING_PATIENCE)
+        if self._thread.is_alive() and not self.replays.have_ended():
+            self._gives_up = True
         self._thread.join()
 
     def _has_room(self) -> bool:
@@ -130,6 +143,7 @@ class Writer:
                 self._room.wait(WRITE_INTERVAL)
 
     def _run(self) -> None:
+        streams.own_this_thread(lambda: self._gives_up)
         while not self._closing or self._items:
             if not self._items or not self._closing:
                 self._wake.wait(WRITE_INTERVAL)
@@ -168,7 +182,12 @@ class Writer:
         return count
 
     def _write(self, batch: list[Line | msgspec.Raw | Unfinished]) -> None:
-        self._collect_summaries([item for item in batch if type(item) is Unfinished and item.summary is not None])
+        pending: dict[Batch, list[tuple[ValueLine, PendingSummary]]] = {}
+        for item in batch:
+            if type(item) is Unfinished and item.summary is not None:
+                pending.setdefault(item.summary.batch, []).append((item.line, item.summary))
+        for values in pending.values():
+            self._collect_summaries(values)
         lines: list[Line | msgspec.Raw] = []
         try:
             for item in batch:
@@ -191,22 +210,31 @@ class Writer:
 
     def _device_failed(self, what: str, error: RuntimeError) -> str:
         """The calls that led to a device's failure are worth keeping, so writing goes on."""
-        if not self._has_noted_device:
-            self._has_noted_device = True
-            self._files.index(Note(f"The device did not deliver some values, so the dump is incomplete: {error}", True))
-        return f"the device did not deliver the {what}: {error}"
+        failures.hold(error)
+        cause = str(error).partition("\n")[0]
+        self._say("failed", f"The device did not deliver some values, so the dump is incomplete: {cause}", lost=True)
+        return f"the device did not deliver the {what}: {cause}"
 
-    def _collect_summaries(self, values: list[Unfinished]) -> None:
-        if not values:
-            return
+    def _say(self, topic: str, message: str, lost: bool) -> None:
+        """Once for each topic, in the dump and on the console."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self._files.index(Note(message, lost))
+            warn(message)
+
+    def _collect_summaries(self, values: list[tuple[ValueLine, PendingSummary]]) -> None:
         try:
-            summaries = fetch([value.summary for value in values if value.summary is not None])
+            summaries = fetch([pending for _, pending in values])
         except RuntimeError as error:
-            for value in values:
-                value.line.status, value.line.reason = SKIPPED, self._device_failed("summary", error)
+            for line, _ in values:
+                line.status, line.reason = SKIPPED, self._device_failed("summary", error)
             return
-        for value, summary in zip(values, summaries, strict=True):
-            value.line.summary = summary
+        for (line, _), summary in zip(values, summaries, strict=True):
+            line.summary = summary
+            if summary.reason is not None:
+                self._say(
+                    summary.reason, f"Some values on {line.device} were measured in part: {summary.reason}.", False
+                )
 
     def _guarded(self, action: Callable[[], object], always: bool = False) -> None:
         if self.failed and not always:

@@ -1,11 +1,10 @@
 """The tables that the torch operators need, kept on each device, and the operators that hash with them."""
 
 import functools
-from collections.abc import Hashable
 
 import torch
 
-from npu_probe.summary import definition, streams
+from npu_probe.summary import chips, definition, streams
 from npu_probe.summary.definition import BLOCK, PAGE
 
 
@@ -24,12 +23,8 @@ class Constants:
         tables = tuple(table.to(device, non_blocking=True) for table in tables)
         self.keys, self.order, self.signs, self.column_signs, self.packed_pattern = tables
         self.zeros = torch.zeros(8 * PAGE, dtype=torch.uint8, device=device)
-        # A device may lack an integer operator, or saturate where it should wrap. A trial shows either.
-        self.trial: torch.Tensor | None
-        try:
-            self.trial = self.block_sums(self.order[:BLOCK].view(torch.uint8))
-        except RuntimeError:
-            self.trial = None
+        # A device may saturate where it should wrap around. A known answer shows that.
+        self.trial = self.block_sums(self.order[:BLOCK].view(torch.uint8)) if chips.is_recent(device) else None
 
     def block_sums(self, data: torch.Tensor) -> torch.Tensor:
         """For whole blocks of bytes, each block's sum of products and sum of words, modulo 2^64."""
@@ -40,11 +35,14 @@ class Constants:
     def hashes_exactly(self) -> bool:
         """Whether the trial gave the host's result. The first use reads from the device."""
         expected = constants_for(torch.device("cpu")).trial
-        return self.trial is not None and expected is not None and torch.equal(self.trial.cpu(), expected)
+        if self.trial is None or expected is None:
+            return False
+        with streams.aside(self.trial.device):
+            return torch.equal(self.trial.cpu(), expected)
 
 
 # One copy for each stream, because only the stream that uploaded a copy is sure to find it there.
-_uploaded: dict[torch.device, dict[Hashable, Constants]] = {}
+_uploaded: dict[torch.device, dict[int | None, Constants]] = {}
 
 
 def is_ready(device: torch.device) -> bool:
@@ -54,9 +52,10 @@ def is_ready(device: torch.device) -> bool:
 
 def constants_for(device: torch.device) -> Constants:
     copies = _uploaded.setdefault(device, {})
-    stream = streams.current_stream(device)
+    stream = streams.current_id(device)
     if stream not in copies:
         if streams.is_capturing(device):
             return next(iter(copies.values()))  # a capture begins by waiting for the whole device
-        copies[stream] = Constants(device)
+        with torch.inference_mode(False):
+            copies[stream] = Constants(device)
     return copies[stream]

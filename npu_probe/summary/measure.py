@@ -1,15 +1,20 @@
 """Tensor to Summary, by the cheapest way that its device and dtype allow."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from npu_probe.summary import constants, layout, native, operators, streams
+from npu_probe.summary import arena, batches, chips, constants, failures, layout, native, operators
+from npu_probe.summary.batches import Batch, PendingSummary
+from npu_probe.summary.layout import Box
 from npu_probe.summary.model import Summary
+from npu_probe.summary.partials import Bytes
 
-# Up to this size, one launch that copies the tensor for the host is cheaper than the dozens that reduce it.
+__all__ = ["COPY_BYTES", "PendingSummary", "Placement", "prepare_for_capture", "summarize"]
+
+# Up to this size, a tensor is copied for the host, because its bytes are hardly more than its partial results.
 COPY_BYTES = 32 << 10
 
 
@@ -20,19 +25,6 @@ class Placement(NamedTuple):
     offsets: Sequence[int]
 
 
-class PendingSummary(NamedTuple):
-    """A summary that a device is still working on. `transfer.fetch` completes it."""
-
-    tensors: list[torch.Tensor]  # small, contiguous, on the device
-    marker: streams.Marker  # the stream, and the point in it at which the tensors are ready
-    finish: Callable[[bytearray], Summary]  # takes the tensors' bytes, joined
-
-    @property
-    def nbytes(self) -> int:
-        """The device memory that this holds."""
-        return sum(tensor.nbytes for tensor in self.tensors)
-
-
 def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summary | PendingSummary:
     """Summarises a strided tensor: at once on the CPU; elsewhere it only enqueues, and never waits.
 
@@ -41,27 +33,46 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
     the tensor's storage has been freed.
     """
     layout.require_memory(tensor)
-    box = None
+    tensor, box = chips.unblocked(tensor), None
     if placement is not None:
         tensor, box = _locate(tensor, placement)
     if tensor.is_cpu:
         return _summarize_on_host(tensor, box)
     if not tensor.numel():
         return _summarize_on_host(torch.empty(0, dtype=tensor.dtype, device="cpu"), None)
-    if tensor.nbytes <= COPY_BYTES or not constants.is_ready(tensor.device):
-        finish = functools.partial(_summarize_copy, tensor.dtype, tensor.shape, box)
-        return PendingSummary([layout.copy_bytes(tensor)], streams.mark(tensor.device), finish)
-    reduction = operators.reduce(_real(tensor), box)
+    return _enqueue(_real(tensor), box)
+
+
+def prepare_for_capture(device: torch.device) -> None:
+    """Does what would be illegal inside a graph capture, and waits, because replays run on other streams."""
+    constants.constants_for(device)
+    getattr(torch, device.type).synchronize(device)
+
+
+def _enqueue(tensor: torch.Tensor, box: Box | None) -> Summary | PendingSummary:
+    failures.raise_held()
+    device = tensor.device
+    on_host = functools.partial(_summarize_copy, tensor.dtype, tensor.shape, box)
+    if tensor.nbytes <= COPY_BYTES or not (constants.is_ready(device) and chips.can_reduce(device, tensor.dtype)):
+        bits = layout.as_integers(tensor)
+        with batches.lock:
+            tray, room = batches.reserve(device, tensor.nbytes)
+            tray.data[room].view(bits.dtype).view(bits.shape).copy_(bits)
+        return PendingSummary(tray, tensor.nbytes, lambda data: on_host(data[room]))
+    if arena.takes(tensor, box):
+        return arena.add(tensor, box, on_host)
+    reduction = operators.reduce(tensor, box)
     if not reduction.tensors:
         return Summary(reason=f"the device has neither arithmetic for {tensor.dtype} nor the operators to hash it")
-    return PendingSummary(reduction.tensors, streams.mark(tensor.device), reduction.finish)
+    batch = Batch(reduction.joined()).close(on_its_stream=True)
+    return PendingSummary(batch, batch.data.nbytes, reduction.finish)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, layout.Box]:
+def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, Box]:
     """The real view of the tensor, and where it lies in the real view of the larger one."""
     shape, offsets = tuple(placement.global_shape), tuple(placement.offsets)
     if len(shape) == 1 and tensor.dim() != 1:
@@ -74,10 +85,10 @@ def _locate(tensor: torch.Tensor, placement: Placement) -> tuple[torch.Tensor, l
         shape, offsets = (*shape, 2), (*offsets, 0)
     strides = layout.row_major_strides(shape)
     start = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
-    return _real(tensor), layout.Box(strides, start)
+    return _real(tensor), Box(strides, start)
 
 
-def _summarize_on_host(tensor: torch.Tensor, box: layout.Box | None) -> Summary:
+def _summarize_on_host(tensor: torch.Tensor, box: Box | None) -> Summary:
     if layout.has_host_memory(tensor):
         summary = native.summarize_memory(tensor, *(() if box is None else (tuple(box.strides), box.start)))
         if summary is not None:
@@ -86,5 +97,5 @@ def _summarize_on_host(tensor: torch.Tensor, box: layout.Box | None) -> Summary:
     return reduction.finish(reduction.data)
 
 
-def _summarize_copy(dtype: torch.dtype, shape: torch.Size, box: layout.Box | None, data: bytearray) -> Summary:
-    return _summarize_on_host(torch.frombuffer(data, dtype=dtype).view(shape), box)
+def _summarize_copy(dtype: torch.dtype, shape: torch.Size, box: Box | None, data: Bytes) -> Summary:
+    return _summarize_on_host(torch.frombuffer(bytearray(data.data), dtype=dtype).view(shape), box)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from npu_probe.summary import constants, rows
+from npu_probe.summary import chips, constants, rows
 
 _CHUNK = 2**22  # elements, which bounds the scratch memory
 _MOST_RANKED_ROWS = 256  # of more, only the last of each sequence keeps its best logits,
@@ -12,6 +12,7 @@ _FEW_BEST = 32  # and only so many, because every row has room for them
 
 def sketch_rows(tensor: torch.Tensor) -> torch.Tensor:
     """It is no matrix product, because TF32 or HF32 would round that."""
+    tensor = chips.unblocked(tensor)
     if tensor.dim() == 4:
         return torch.cat([sketch_rows(each.flatten(2).flatten(0, 1)) for each in (tensor, tensor.transpose(1, 2))])
     width = tensor.shape[-1]
@@ -36,6 +37,7 @@ def _sketch(x: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
 
 def best_logits(logits: torch.Tensor, ids: torch.Tensor | None) -> torch.Tensor:
     """Enough of each row to tell the log-probability of the next token, if that is among `ids` or a likely one."""
+    logits = chips.unblocked(logits)
     leading, vocabulary = logits.shape[:-1], logits.shape[-1]
     first = 0 if leading.numel() <= _MOST_RANKED_ROWS or leading[-1] == 1 else -1
     count = min(_FEW_BEST if first else rows.MOST_BEST, vocabulary)

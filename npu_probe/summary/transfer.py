@@ -1,51 +1,47 @@
 """Brings summaries and tensors to the host. The user's thread only enqueues; the writer's thread waits."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from npu_probe.summary import layout, native, streams
-from npu_probe.summary.measure import PendingSummary
+from npu_probe.summary import chips, layout, native, streams
+from npu_probe.summary.batches import Batch, PendingSummary
 from npu_probe.summary.model import Summary
+from npu_probe.summary.partials import Bytes
 
 
 def fetch(pending: Sequence[PendingSummary]) -> list[Summary]:
-    """Waits for the summaries and completes them, in order, with one copy for each device.
+    """Waits for the summaries and completes them, in order, with one copy for each batch.
 
     A summary enqueued during a graph capture can be fetched after each replay, and not before the first.
     """
-    batches: dict[torch.device, list[int]] = {}
-    points: dict[Hashable, streams.Marker] = {}
-    for index, item in enumerate(pending):
-        batches.setdefault(item.marker.device, []).append(index)
-        points[item.marker.device, id(item.marker.event)] = item.marker
-    for marker in points.values():
-        marker.wait()
-    summaries: dict[int, Summary] = {}
-    for device, indices in batches.items():
-        with streams.aside(device):
-            joined = torch.cat([layout.as_bytes(tensor) for index in indices for tensor in pending[index].tensors])
-            data, start = joined.cpu().numpy(), 0
-            for index in indices:
-                stop = start + pending[index].nbytes
-                summaries[index] = pending[index].finish(bytearray(data[start:stop].data))
-                start = stop
-    return [summaries[index] for index in range(len(pending))]
+    received = {}
+    for batch in dict.fromkeys(item.batch for item in pending):
+        batch.wait()
+        received[batch] = batch.receive()
+    return [item.finish(received[item.batch]) for item in pending]
 
 
 def copy_out(kept: Sequence[PendingSummary]) -> list[PendingSummary]:
     """Copies what a graph's replay leaves in its buffers, before the next can overwrite it. It only enqueues."""
-    copies: dict[int, PendingSummary] = {}
-    for device in {item.marker.device for item in kept}:
-        items = {index: item for index, item in enumerate(kept) if item.marker.device == device}
-        joined = torch.cat([layout.as_bytes(tensor) for item in items.values() for tensor in item.tensors])
-        marker = streams.mark(device)
-        for (index, item), part in zip(items.items(), joined.split([i.nbytes for i in items.values()]), strict=True):
-            copies[index] = PendingSummary([part], marker, item.finish)
-    return [copies[index] for index in range(len(kept))]
+    moved: dict[Batch, tuple[Batch, slice]] = {}
+    for device in {item.batch.device for item in kept}:
+        sources = list(dict.fromkeys(item.batch for item in kept if item.batch.device == device))
+        copy, start = Batch(torch.cat([source.data for source in sources])).close(on_its_stream=True), 0
+        for source in sources:
+            moved[source] = copy, slice(start, start + len(source.data))
+            start += len(source.data)
+    return [
+        PendingSummary(moved[batch][0], nbytes, functools.partial(_finish_part, finish, moved[batch][1]))
+        for batch, nbytes, finish in kept
+    ]
+
+
+def _finish_part(finish: Callable[[Bytes], Summary], part: slice, data: Bytes) -> Summary:
+    return finish(data[part])
 
 
 class Snapshot(msgspec.Struct, gc=False, eq=False):
@@ -62,7 +58,7 @@ class Snapshot(msgspec.Struct, gc=False, eq=False):
         """Of one taken during a graph capture: what the latest replay has put there."""
         return self if isinstance(self._data, bytearray) else snapshot(self._data)
 
-    def wait(self) -> NDArray[np.uint8]:
+    def wait(self) -> Bytes:
         """Blocks until the bytes have arrived, and returns them as a flat array."""
         if isinstance(self._data, bytearray):
             return np.frombuffer(self._data, np.uint8)
@@ -81,7 +77,7 @@ def snapshot(tensor: torch.Tensor) -> Snapshot:
     if not tensor.numel():
         return Snapshot(bytearray())
     layout.require_memory(tensor)
-    device = tensor.device
+    tensor, device = chips.unblocked(tensor), tensor.device
     if tensor.is_cpu or streams.current_stream(device) is None or streams.is_capturing(device) or not streams.can_pin():
         return Snapshot(layout.copy_bytes(tensor), streams.mark(device))
     source = layout.as_integers(tensor)

@@ -13,8 +13,9 @@ import torch
 
 import npu_probe
 from npu_probe.recording.sources.graphs import source
-from tests.ascend import on_device, replaying_graph
+from tests.ascend import device_cost, device_faults, on_device, replaying_graph
 from tests.ascend.on_device import assert_same, graph_of, make, paused
+from tests.fake_npu_queue import Hang
 from tests.support import find, only
 
 
@@ -114,7 +115,7 @@ def buffers_live_as_long_as_the_graph(folder):
         graph, output = graph_of("npu", lambda: model(x))
         graph.replay()
     assert dict(vars(torch.npu.NPUGraph)) == methods
-    buffer = weakref.ref(next(item for item in source._buffers[graph][0] if item.summary).summary.tensors[0])
+    buffer = weakref.ref(next(item for item in source._buffers[graph][0] if item.summary).summary.batch.data)
     gc.collect()
     x.mul_(2)
     graph.replay()
@@ -211,6 +212,8 @@ SCENARIOS = [
     nothing_of_ours_enters_a_task_group,
     a_replay_can_raise_on_nan,
     l2_brackets_the_selected_operators,
+    *device_faults.SCENARIOS,
+    *device_cost.SCENARIOS,
 ]
 
 if __name__ == "__main__":
@@ -218,10 +221,13 @@ if __name__ == "__main__":
     warnings.simplefilter("error", npu_probe.errors.ProbeWarning)
     outcomes = {}
     for check in (*on_device.CHECKS, *SCENARIOS):
+        if sys.argv[2:] and check.__name__ not in sys.argv[2:]:
+            continue
+        replaying_graph.log.recover()
         folder = Path(check.__name__).resolve()
         try:
             check(folder) if check in SCENARIOS else check("npu", folder, replaying_graph.log)
             outcomes[check.__name__] = ""
-        except (Exception, pytest.fail.Exception):
+        except (Exception, Hang, pytest.fail.Exception):
             outcomes[check.__name__] = traceback.format_exc()
     print(json.dumps(outcomes))

@@ -1,7 +1,8 @@
 """A native graph for the fake device that records operators and replays them, under the real Python NPUGraph.
 
 As on a device, a capture computes nothing: results hold garbage, and writes do not happen. Any wait for the device,
-on any thread, fails. So does a second operator in a task group.
+on any thread, fails. So does a second operator in a task group. A replay holds its stream until each
+ExternalEvent that it waits for has been recorded.
 """
 
 import torch
@@ -31,6 +32,7 @@ class ReplayingGraph(real_npugraph.NativeGraph):
     def capture_begin(self, **options):
         super().capture_begin(**options)
         self.tasks = []
+        self.waits = log.captured_waits = []
         log.capturing, log.intercept = True, self._record
 
     def capture_end(self):
@@ -59,19 +61,16 @@ class ReplayingGraph(real_npugraph.NativeGraph):
 
     def replay(self):
         super().replay()
+        stream = torch.npu.current_stream()
+        for event in self.waits:
+            stream.hold_for(event)
+        if not stream.enqueue("a graph"):
+            return
         with torch.utils._python_dispatch._disable_current_modes(), torch.no_grad():
             for func, args, kwargs, result, fresh in self.tasks:
                 for kept, new, is_fresh in zip(_tensors(result), _tensors(func(*args, **kwargs)), fresh, strict=True):
                     if is_fresh:
                         kept.copy_(new)
-
-
-class ExternalEvent(fake_npu.Event):
-    def wait(self, stream):
-        pass
-
-    def reset(self, stream):
-        pass
 
 
 def _begin_group(*_):
@@ -87,7 +86,9 @@ def _end_group(*_):
 def install(wheel, **npu_functions):
     """Returns the module `torch_npu.npu.graphs`. It changes the process for good."""
     fake_npu.install()
-    functions = {"ExternalEvent": ExternalEvent, "current_stream": torch.npu.current_stream, **npu_functions}
+    functions = {
+        name: getattr(torch.npu, name) for name in ("ExternalEvent", "Stream", "current_stream")
+    } | npu_functions
     graphs = real_npugraph.load(wheel, ReplayingGraph, **functions)
     graphs._graph_task_group_begin = graphs._graph_task_update_begin = _begin_group
     graphs._graph_task_group_end = graphs._graph_task_update_end = _end_group

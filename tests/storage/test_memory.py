@@ -12,8 +12,7 @@ import npu_probe
 from npu_probe.storage.files import DumpFiles
 from npu_probe.storage.format import StepStart, ValueLine
 from npu_probe.storage.writer import Unfinished, Writer
-from npu_probe.summary import streams
-from npu_probe.summary.measure import PendingSummary
+from npu_probe.summary.batches import Batch, PendingSummary
 from npu_probe.summary.model import Summary
 from tests.storage.support import write_dump
 from tests.support import find, run_script
@@ -82,7 +81,7 @@ def test_summaries_that_wait_on_a_device_count_against_the_queue(tmp_path):
 
     writer.put(StepStart(0))
     for number in range(200):
-        pending = PendingSummary([torch.zeros(2**15, dtype=torch.uint8)], streams.mark(torch.device("cpu")), finish)
+        pending = PendingSummary(Batch(torch.zeros(2**15, dtype=torch.uint8)), 2**15, finish)
         writer.put(Unfinished(ValueLine(number, (), "uint8", "npu:0"), pending, None))
         waiting.append(number + 1 - len(finished))
     writer.close()

@@ -1,14 +1,13 @@
-"""Checks of any accelerator. As a program, runs one on the fake npu, which must not enter pytest's process."""
+"""Checks of any accelerator. As a program it checks the fake npu, which must not enter pytest's process."""
 
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from npu_probe.summary import operators
-from npu_probe.summary.measure import PendingSummary, Placement, summarize
+from npu_probe.summary import batches, operators
+from npu_probe.summary.measure import COPY_BYTES, PendingSummary, Placement, prepare_for_capture, summarize
 from npu_probe.summary.transfer import fetch, snapshot
 from tests import fake_npu
 from tests.summary.support import assert_agree, normal, random_bits, summary_of, with_specials
@@ -69,17 +68,34 @@ def equals_cpu_without_waiting(log):
     assert torch.equal(state, torch.get_rng_state())
 
     small, large = normal(1000).to("npu"), normal(100_000).to("npu")
-    for x, limit in ((small, 1), (large, 36), (large.int(), 22)):
+    for x in (small, large, large.int(), large.view(100, -1).t()):
+        pending = summarize(x)  # the first opens a batch
         log.clear()
         summarize(x)
-        assert len(log.launches) <= limit, log.launches
+        assert len(log.launches) == 1, log.launches
     pending = [summarize(x) for x in (small, large) * 10]
     log.clear()
     fetch(pending)
-    assert log.blocking_on(threading.current_thread()).count("copy to the host") == 1
+    assert not log.launches and log.blocking_on(threading.current_thread()).count("copy to the host") == 2
 
 
-def captures_and_lacks_an_operator(log):
+def full_arenas_equal_the_cpu(log):
+    """An arena that fills up is reduced on the device. One that the writer closes is summarised on the host."""
+    pairs = [(host, x) for host, x in samples("npu") if x.nbytes > COPY_BYTES]
+    placed = [(host, x, Placement([size + 9 for size in x.shape], [4] * x.dim())) for host, x in pairs[:12]]
+    cases = [(host, x, None) for host, x in pairs] + placed
+    cases += [(host, host.to("npu"), None) for host in (normal(2**16).abs() + 1, -normal(9001).abs() - 1)]
+    pending = [summarize(x, placement) for _, x, placement in cases]
+    for batch in list(batches.open_batches.values()):
+        batch.close(on_its_stream=True)
+    assert (
+        sum(batch.data.nbytes for batch in {each.batch for each in pending}) < sum(x.nbytes for _, x, _ in cases) / 20
+    )
+    for (host, _, placement), summary in zip(cases, on_writer(fetch, pending), strict=True):
+        assert_agree(summary, summary_of(host, placement=placement), host.numel())
+
+
+def captures(log):
     host = with_specials(normal(100_000))
     x, expected = host.to("npu"), summary_of(host)
 
@@ -87,19 +103,27 @@ def captures_and_lacks_an_operator(log):
         log.capturing = True
         with torch.npu.stream(torch.npu.Stream()):
             pending, copy = summarize(x), snapshot(x)
+            batches.close_captured(is_capturing_still=True)
         log.capturing = False
         assert copy.wait().tobytes() == host.numpy().tobytes()
         return pending
 
     assert fetch([captured()]) == [expected]  # the device has no constants yet
-    summarize(x)
+    prepare_for_capture(x.device)
     pending = captured()
-    assert pending.nbytes < x.nbytes / 50
+    assert pending.batch.data.nbytes < x.nbytes / 50
     assert_agree(fetch([pending])[0], expected, len(host))
 
-    log.missing.add("aten.bitwise_xor")
-    with torch.npu.stream(torch.npu.Stream()):
-        (summary,) = fetch([summarize(x)])
+
+def integers_that_saturate_give_no_fingerprint(log):
+    def saturating(func, args, kwargs):
+        result = func(*args, **kwargs)
+        return result.clamp(-(2**53), 2**53) if result.dtype is torch.int64 and "mul" in str(func) else result
+
+    log.intercept = saturating
+    host = with_specials(normal(operators.CHUNK))
+    with torch.npu.stream(torch.npu.Stream()):  # each stream has a trial of its own
+        (summary,), expected = fetch([summarize(host.to("npu"))]), summary_of(host)
     assert (summary.fingerprint, summary.left_out) == (None, None)
     assert "integer operators" in summary.reason
     assert (summary.norm, summary.nan_count) == (pytest.approx(expected.norm), expected.nan_count)
@@ -122,5 +146,14 @@ def behaves_like_a_device(log):
     assert len(log.blocking_on(threading.current_thread())) == 2
 
 
+SCENARIOS = [
+    captures,
+    behaves_like_a_device,
+    equals_cpu_without_waiting,
+    full_arenas_equal_the_cpu,
+    integers_that_saturate_give_no_fingerprint,
+]
+
 if __name__ == "__main__":
-    globals()[sys.argv[1]](fake_npu.install())
+    for scenario in SCENARIOS:
+        scenario(fake_npu.install())

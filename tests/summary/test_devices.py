@@ -8,11 +8,8 @@ import torch
 from tests.summary import on_device
 
 
-@pytest.mark.parametrize(
-    "scenario", ["behaves_like_a_device", "equals_cpu_without_waiting", "captures_and_lacks_an_operator"]
-)
-def test_fake_npu(scenario):
-    command = [sys.executable, "-m", on_device.__name__, scenario]
+def test_fake_npu():
+    command = [sys.executable, "-m", on_device.__name__]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

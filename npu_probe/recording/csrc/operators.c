@@ -115,9 +115,17 @@ static int is_wanted(PyObject *recorder, Open *o) {
     return wants == Py_True;
 }
 
+/* `Values.read_operand` */
+static PyObject *read_operand(PyObject *values, Open *o, PyObject *tensor) {
+    PyObject *const given[] = {tensor, o->role, o->choice};
+    PyObject *known = failed() ? NULL : short_read(values, given, 3);
+    if (!failed()) return known ? known : CALL_METHOD(values, word.read_operand, tensor, o->role, o->choice);
+    drop(known);
+    return NULL;
+}
+
 static void add_input(PyObject *values, Open *o, PyObject *path, PyObject *tensor, int is_glanced) {
-    OWNED known = is_glanced ? EITHER(glance, values, tensor, o->role, o->choice)
-                             : EITHER(read, values, tensor, o->role, o->choice);
+    OWNED known = is_glanced ? EITHER(glance, values, tensor, o->role, o->choice) : read_operand(values, o, tensor);
     append_new(get(o->call, CallLine_inputs), port(path, known));
 }
 
@@ -153,6 +161,7 @@ static void add_output(PyObject *values, PyObject *facts, Open *o, PyObject *pat
     OWNED known = is_true(facts, OpFacts_is_view) && !is_empty(inputs)
                       ? EITHER(view, values, tensor, item(PyList_GetItem(inputs, 0), 1), o->role, o->choice, id)
                       : EITHER(produce, values, tensor, o->role, o->choice, id);
+    if (is_true(facts, OpFacts_makes_buffer)) set(known, Known_checked_at, Py_None);
     append_new(get(o->call, CallLine_outputs), port(path, known));
 }
 

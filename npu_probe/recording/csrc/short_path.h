@@ -25,7 +25,7 @@
     X(Frame, path) X(Frame, module_path) X(Frame, outer) X(Frame, call) X(Frame, root) X(Frame, id)                   \
     X(Frame, backward_id) X(Frame, recomputed) X(Frame, mutes) X(Frame, flags) X(Frame, step)                         \
     X(Known, id) X(Known, line) X(Known, role) X(Known, base) X(Known, borrows) X(Known, fingerprint)                 \
-    X(Known, sample) X(Known, measured) X(Known, saved) X(Known, version)                                             \
+    X(Known, sample) X(Known, measured) X(Known, saved) X(Known, version) X(Known, checked_at)                        \
     X(Memories, _by_id) X(Memories, _epoch) X(Memories, _forget)                                                      \
     X(Memory, reference) X(Memory, epoch) X(Memory, values) X(Memory, role) X(Memory, names) X(Memory, unwritten)     \
     X(Memory, writer) X(Memory, written_before)                                                                       \
@@ -34,6 +34,7 @@
     X(OperatorMode, _only_records)                                                                                    \
     X(OpFacts, name) X(OpFacts, kernel) X(OpFacts, argument_names) X(OpFacts, glanced) X(OpFacts, flags)              \
     X(OpFacts, is_plain) X(OpFacts, is_simple) X(OpFacts, is_view) X(OpFacts, tracks_versions)                        \
+    X(OpFacts, makes_buffer)                                                                                          \
     X(Recorder, writer) X(Recorder, selection) X(Recorder, call_sites) X(Recorder, values) X(Recorder, next_id)       \
     X(Recorder, threads) X(Recorder, passes) X(Recorder, tape) X(Recorder, step) X(Recorder, live)                    \
     X(Recorder, closed) X(Recorder, recorded_any) X(Recorder, _step_open) X(Recorder, _guard) X(Recorder, _tokens)    \
@@ -68,7 +69,8 @@
 #define WORDS(X)                                                                                                      \
     X(activation) X(backward) X(buffer) X(choose) X(claim_new_nodes) X(co_filename) X(cpu) X(f_back)            \
     X(forward) X(gradient) X(measure) X(name) X(op) X(output) X(outside) X(parameter) X(part) X(record_id)            \
-    X(refreshed) X(skipped) X(state) X(uninitialised) X(view) X(wants) X(_locate) X(_mark_raised) X(_report_fault)
+    X(refreshed) X(skipped) X(state) X(uninitialised) X(view) X(wants) X(_locate) X(_mark_raised) X(_report_fault)  \
+    X(read_operand)
 
 /* The Python functions that have a short path. Methods come first. */
 #define METHODS(X)                                                                                                    \

@@ -112,6 +112,28 @@ def observe_graph_method(owner: object, name: str, around: Callable[[Any, Callab
     return patch(owner, name, wrapper)
 
 
+def observe_triton_launches(afterwards: Callable[[], None]) -> Undo:
+    """For kernels other than ours. No dispatch mode sees them. It waits for Triton, which most runs never import."""
+    undo = contextlib.ExitStack()
+
+    def install() -> None:
+        owner: Any = sys.modules["triton.runtime.jit"].JITFunction
+        original = owner.run
+
+        @functools.wraps(original)
+        @internals.hide_from_dynamo(callees_too=True)
+        def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(kernel, *args, **kwargs)
+            if not kernel.fn.__module__.startswith("npu_probe."):
+                afterwards()
+            return result
+
+        undo.callback(patch(owner, "run", run))
+
+    undo.callback(when_imported("triton.runtime.jit", install))
+    return undo.close
+
+
 def observe_compiled_graphs(replace: Callable[[Any, Any], Any]) -> Undo:
     """Whatever a backend makes of one of Dynamo's graphs becomes `replace(graph, compiled)`, except in an export.
 

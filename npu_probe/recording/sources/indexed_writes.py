@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from npu_probe.summary import chips, failures
 from npu_probe.summary.layout import as_integers
 
 SMALL_BYTES = 1 << 20  # a destination up to this size may be read whole
@@ -68,12 +69,16 @@ READERS: dict[str, Callable[[torch.Tensor, Arguments], torch.Tensor | None] | No
 def read_back(op: str, target: torch.Tensor, arguments: Arguments) -> torch.Tensor | None:
     """A copy of what `op` has written to `target`, in the order of its indices, or None. Call under `unobserved`."""
     reader = READERS[op]
-    if reader is None:
+    if reader is None or chips.is_blocked(target):
         return None
     as_bits = target.dtype in _NOT_INDEXABLE or (target.is_floating_point() and target.itemsize == 1)
+    source = as_integers(target) if as_bits else target
+    if not chips.can_reduce(source.device, source.dtype):
+        return None
     try:
-        part = reader(as_integers(target) if as_bits else target, arguments)
-    except RuntimeError:  # the device lacks the operator, or the memory for its result
+        part = reader(source, arguments)
+    except RuntimeError as error:  # as when there is no memory for the result
+        failures.pass_on(error)
         return None
     return part.view(target.dtype) if as_bits and part is not None else part
 

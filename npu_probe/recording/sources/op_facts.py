@@ -26,6 +26,8 @@ _OVERWRITERS = {
     *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
     *("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"),
 }
+# Their results are often handed to a hand-written kernel, which adds to them or works in place.
+_BUFFER_MAKERS = {"zeros", "zeros_like", "new_zeros", "zero_", "full", "full_like", "new_full", "fill_", "clone"}
 # Results that are scratch space, or that a kernel fills only in part.
 _UNDEFINED_RESULTS = {
     "mkldnn_rnn_layer": (3,),
@@ -59,9 +61,9 @@ class OpFacts:
 
     __slots__ = (
         "allocates", "argument_names", "collective", "flags", "glanced", "ignored", "is_custom", "is_functional",
-        "is_plain", "is_simple", "is_transfer", "is_view", "kept_results", "kernel", "name", "op", "overwritten",
-        "python_kernel", "resizes", "tracks_versions", "undefined_results", "unfilled", "waits", "writes_part",
-        "written",
+        "is_plain", "is_simple", "is_transfer", "is_view", "kept_results", "kernel", "makes_buffer", "name", "op",
+        "overwritten", "python_kernel", "resizes", "tracks_versions", "undefined_results", "unfilled", "waits",
+        "writes_part", "written",
     )  # fmt: skip
 
     def __init__(self, op: Any) -> None:
@@ -77,6 +79,7 @@ class OpFacts:
         self.unfilled: operators.Unfilled | None = None  # where the arguments decide which results are undefined
         self.flags: tuple[str, ...] = ()
         self.ignored = self.is_view = self.allocates = self.resizes = self.tracks_versions = False
+        self.makes_buffer = False
         self.writes_part: str | None = None  # for an indexed write, its name without the namespace
         self.is_custom = True  # not ATen's, so its schema may leave out a write
         self.python_kernel: PythonKernel | None = None  # if the operators inside it get records too
@@ -141,6 +144,7 @@ class OpFacts:
             name = ""  # a user's operator may be called anything
         self.allocates = name in _ALLOCATORS
         self.resizes = name in _RESIZERS
+        self.makes_buffer = name in _BUFFER_MAKERS
         self.is_view = op.is_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
         self.writes_part = name if name in READERS else None
         self.undefined_results = _UNDEFINED_RESULTS.get(name, ())

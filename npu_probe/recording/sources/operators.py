@@ -210,7 +210,7 @@ class OperatorMode(internals.TorchDispatchMode):
         values = self._recorder.values
         if overwritten:
             return values.destination(tensor, role)
-        return values.glance(tensor, role, choice) if glanced else values.read(tensor, role, choice)
+        return values.glance(tensor, role, choice) if glanced else values.read_operand(tensor, role, choice)
 
     def _locate(self, facts: OpFacts, thread: ThreadState) -> tuple[Call, Source | None, bool]:
         """Begin a record: the phase, module and source line of the call, and whether it is muted."""
@@ -254,6 +254,8 @@ class OperatorMode(internals.TorchDispatchMode):
     ) -> None:
         values, call, choice = self._recorder.values, opened.call, opened.choice
         allocates = facts.allocates or (facts.resizes and result.untyped_storage().nbytes() > opened.storage_size)
+        if facts.is_custom:
+            values.doubt()
         if call is None:
             for _, tensor in opened.written:
                 values.write_unrecorded(tensor, whole=not facts.writes_part)
@@ -285,6 +287,8 @@ class OperatorMode(internals.TorchDispatchMode):
             else:
                 known = write(tensor, role, choice, call.id)
             call.outputs.append((path, known, known.role, True))
+        for _, known, _, _ in call.outputs if facts.makes_buffer else ():
+            known.checked_at = None
         if opened.read_only:
             results += self._add_undeclared_writes(call, opened, role)
         if self._checks is not None and opened.to_check is not None:

@@ -15,7 +15,7 @@ from npu_probe.short_path import share, with_shared_slots
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import ValueLine
 from npu_probe.storage.writer import Unfinished
-from npu_probe.summary import native
+from npu_probe.summary import failures, native
 from npu_probe.summary.layout import has_host_memory
 from npu_probe.summary.measure import PendingSummary, Placement, summarize
 from npu_probe.summary.model import Summary
@@ -30,6 +30,13 @@ def _placement(shard: fmt.Shard | None) -> Placement | None:
     return Placement(shard.global_shape, shard.offsets) if shard is not None and shard.kind == "box" else None
 
 
+def why_unread(tensor: torch.Tensor, error: Exception) -> str:
+    """The reason of a skipped value. A device's own failure is raised again."""
+    failures.pass_on(error)
+    cause = str(error).partition("\n")[0]
+    return f"reading a {type(tensor).__name__} failed ({cause})"
+
+
 class Sink(Protocol):
     """The writer, or the tape of a graph capture."""
 
@@ -38,13 +45,17 @@ class Sink(Protocol):
     def take_snapshot(self, size: int, make: Callable[[], Snapshot]) -> Snapshot: ...
 
 
+class Notes(Protocol):
+    """`Recorder.note`."""
+
+    def __call__(self, message: str, lost: bool = False, aloud: bool = False) -> None: ...
+
+
 @with_shared_slots
 class Meter:
     __slots__ = ("_max_tensor_bytes", "_structure_only", "_writer", "next_id", "note", "saw_complex", "sketched")
 
-    def __init__(
-        self, config: Config, writer: Sink, note: Callable[[str], None], next_id: Callable[[], int] | None = None
-    ) -> None:
+    def __init__(self, config: Config, writer: Sink, note: Notes, next_id: Callable[[], int] | None = None) -> None:
         self._writer = writer
         self.note = note
         self.saw_complex = False
@@ -62,10 +73,10 @@ class Meter:
             name, self.saw_complex = str(dtype).removeprefix("torch."), True
         return Known(ValueLine(self.next_id(), shape, name, device, stride, offset), role)
 
-    def unmeasured(self, known: Known, status: str, reason: str | None = None) -> Known:
+    def unmeasured(self, known: Known, status: str, reason: str | None = None, aloud: bool = False) -> Known:
         known.line.status, known.line.reason = status, reason
         if status == fmt.SKIPPED and not self._structure_only:
-            self.note(f"Some values were not measured: {reason}.")
+            self.note(f"Some values were not measured: {reason}.", aloud=aloud)
         self._writer.put(known.line)
         return known
 
@@ -85,8 +96,7 @@ class Meter:
         except BufferError:
             return self.unmeasured(known, fmt.SKIPPED, FREED)
         except Exception as error:
-            cause = str(error).partition("\n")[0]
-            return self.unmeasured(known, fmt.SKIPPED, f"reading a {type(tensor).__name__} failed ({cause})")
+            return self.unmeasured(known, fmt.SKIPPED, why_unread(tensor, error), aloud=not tensor.is_cpu)
         known.measured = True
         known.saved = known.saved or copy is not None
         if isinstance(summary, Summary):

@@ -28,7 +28,9 @@ _start = operator.itemgetter(0)
 class Known:
     """A value that is in the dump. The writer replaces this object by its `id`."""
 
-    __slots__ = ("base", "borrows", "fingerprint", "id", "line", "measured", "role", "sample", "saved", "version")
+    __slots__ = (
+        "base", "borrows", "checked_at", "fingerprint", "id", "line", "measured", "role", "sample", "saved", "version",
+    )  # fmt: skip
 
     def __init__(self, line: ValueLine, role: str) -> None:
         self.id = line.id
@@ -38,6 +40,7 @@ class Known:
         self.borrows = False  # a view that holds all the elements of its base
         self.fingerprint: str | None = None  # known at once on the CPU only
         self.sample: str | None = None  # the fingerprint of a few elements of a parameter
+        self.checked_at: int | None = None  # `Values.doubts` when it was measured; None if it needs a second look
         self.measured = False
         self.saved = False
         self.version = -1

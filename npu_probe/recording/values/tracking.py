@@ -2,6 +2,9 @@
 
 NumPy, `.data` and hand-written kernels write without a trace, so an activation is checked whenever a call
 reads it. Parameters and buffers are trusted until the step ends or we see a write.
+
+On a device a check costs as much as a summary. There a module's edge checks always, and an operator only if a kernel
+that we cannot see into may have run since the last check.
 """
 
 import functools
@@ -12,7 +15,7 @@ from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.values.arguments import Tensors
 from npu_probe.recording.values.arrivals import Arrivals, Flight
-from npu_probe.recording.values.measuring import Meter
+from npu_probe.recording.values.measuring import Meter, why_unread
 from npu_probe.recording.values.memory import (
     Geometry,
     Known,
@@ -59,7 +62,10 @@ class Place:
 
 @with_shared_slots
 class Values:
-    __slots__ = ("_has_short_path", "_sees_writes", "all_ordinary", "arrivals", "forget", "memories", "meter")
+    __slots__ = (
+        "_allocated", "_has_short_path", "_sees_writes", "all_ordinary", "arrivals", "doubts", "forget", "memories",
+        "meter",
+    )  # fmt: skip
 
     def __init__(self, meter: Meter, sees_writes: bool, has_short_path: bool = False) -> None:
         self._has_short_path = has_short_path and native.AVAILABLE
@@ -69,6 +75,12 @@ class Values:
         self.forget = self.memories.forget_values
         self.arrivals = Arrivals(meter)
         self.all_ordinary = True  # no tensor so far was lazily negated or otherwise unusual
+        self.doubts = 0
+        self._allocated: Memory | None = None  # by the latest `empty` on a device, until we know who fills it
+
+    def doubt(self) -> None:
+        """A kernel that we cannot see into has run, and may have written to any tensor."""
+        self.doubts += 1
 
     def close(self) -> None:
         self.arrivals.close()
@@ -90,6 +102,19 @@ class Values:
         A module names itself as `producer` of whatever is new in its result. With `doubt`, a constant is checked too.
         """
         return self._read(tensor, self._place(tensor), role, choice, producer, doubt)
+
+    def read_operand(self, tensor: torch.Tensor, role: str, choice: Choice) -> Known:
+        """The value that an operator reads."""
+        if tensor.is_cpu:
+            return self.read(tensor, role, choice)
+        self._note_allocation(None)
+        place = self._place(tensor)
+        if isinstance(place, Place) and not (self.arrivals.flights or place.unwaited or place.shard):
+            known = place.memory.values.get(place.geometry)
+            is_checked = known is not None and known.checked_at == self.doubts and place.memory.role is None
+            if known and is_checked and known.version == internals.version(tensor) and (known.saved or not choice.save):
+                return known
+        return self._read(tensor, place, role, choice, None, False)
 
     @accelerated
     def read_all(self, tensors: Tensors, role: str, choice: Choice, producer: int | None = None) -> list[Port[Known]]:
@@ -238,6 +263,8 @@ class Values:
         if place.size and place.holds(place.geometry):
             fingerprint = self.meter.fingerprint(place.tensor, place.geometry)
             unwritten = place.memory.unwritten = Unwritten(place.geometry, place.size, fingerprint)
+            if not tensor.is_cpu:
+                self._note_allocation(place.memory)
             for geometry, known in list(place.memory.values.items()):  # `resize_` keeps what was there
                 if known.line.status in (fmt.MEASURED, fmt.DEFERRED) and 0 not in geometry[1]:
                     unwritten.write(geometry, place.size)
@@ -274,11 +301,17 @@ class Values:
         )
         known.borrows = base.measured and holds != "part"
         if holds == "same order":
-            known.fingerprint = base.fingerprint
+            known.fingerprint, known.checked_at = base.fingerprint, base.checked_at
         self.meter.unmeasured(known, fmt.VIEW)
         if place.geometry != base_geometry:
             place.memory.values[place.geometry] = known
         return known
+
+    def _note_allocation(self, memory: Memory | None) -> None:
+        """If no operator has filled the one before, that may have been for a hand-written kernel."""
+        before, self._allocated = self._allocated, memory
+        if before is not None and before.unwritten is not None:
+            self.doubt()
 
     def _place(self, tensor: torch.Tensor) -> Place | Readable:
         if is_ordinary(tensor):
@@ -291,8 +324,7 @@ class Values:
                     return readable
                 return Place(readable.tensor, self.memories, readable.shard, readable.unwaited)
         except Exception as error:
-            cause = str(error).partition("\n")[0]
-            return Readable(None, f"reading a {type(tensor).__name__} failed ({cause})")
+            return Readable(None, why_unread(tensor, error))
 
     def _new(self, place: Place, role: str, producer: int | None) -> Known:
         memory = place.memory
@@ -311,8 +343,9 @@ class Values:
             return self.meter.unmeasured(known, fmt.SKIPPED, FREED)
         if place.memory.role == "parameter" and not self._sees_writes:
             known.sample = self._sample(place)
-        # Only now may other threads find it: its line is finished and queued.
-        place.memory.values[place.geometry] = self.meter.measure(known, place.tensor, choice)
+        if self.meter.measure(known, place.tensor, choice).line.status == fmt.MEASURED and not place.tensor.is_cpu:
+            known.checked_at, known.version = self.doubts, internals.version(place.tensor)
+        place.memory.values[place.geometry] = known  # only now may other threads find it: its line is queued
         return known
 
     def _unread(self, place: Place, role: str, status: str, producer: int | None) -> Known:

@@ -8,18 +8,19 @@ from npu_probe.recording.call_sites import Source
 from npu_probe.recording.context import Call
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
-from npu_probe.recording.tape import Tape
-from npu_probe.recording.values.memory import Known
+from npu_probe.recording.tape import Tape, Weight
+from npu_probe.recording.values.memory import Known, geometry_of
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import Port, ValueLine
 from npu_probe.storage.writer import Unfinished
 from npu_probe.summary.transfer import copy_out
 
 REPLAYED = "replayed"
+_MOVED = "a parameter was given other memory after its graph was captured, and the graph still reads the old"
 
 
 class Replay:
-    """Use it right after the graph's launch, on the same stream."""
+    """One launch of a graph. Make it right before the launch, and call `record` right after, on the same stream."""
 
     def __init__(self, recorder: Recorder, tape: Tape, call_ids: dict[int | None, int], first_root: int | None) -> None:
         """`call_ids` gives each captured call's id in its latest replay. `first_root` is None inside another call."""
@@ -27,12 +28,28 @@ class Replay:
         self._tape = tape
         self._call_ids = call_ids
         self._first_root = first_root
+        self._wanted = [(call, source) for call, source in tape.calls if recorder.wants(call.phase, self._token(call))]
         self._values: dict[int | None, Known] = {}
+        for weight in tape.values.weights if self._wanted else ():
+            self._values[weight.known.id] = self._read(weight)
+
+    def _read(self, weight: Weight) -> Known:
+        """As an eager call would, so that a parameter is measured once a step however many graphs use it."""
+        captured, tensor, geometry, choice = weight
+        values = self._recorder.values
+        if values.memories.of(tensor.untyped_storage()) is not self._tape.values.places[captured.id][0]:
+            return values.meter.unmeasured(self._stand_in_for(captured), fmt.SKIPPED, _MOVED, aloud=True)
+        if geometry != geometry_of(tensor):
+            offset, shape, stride, _ = geometry
+            with internals.unobserved():
+                tensor = tensor.as_strided(shape, stride, offset)
+        if captured.line.name is not None:
+            values.name_constant(tensor, captured.role, captured.line.name)
+        return values.read(tensor, captured.role, choice)
 
     def record(self) -> list[tuple[Call, Source | None]]:
         """Queues the values. Returns the wanted calls."""
-        recorder, tape = self._recorder, self._tape
-        wanted = [(call, source) for call, source in tape.calls if recorder.wants(call.phase, self._token(call))]
+        recorder, tape, wanted = self._recorder, self._tape, self._wanted
         self._call_ids.update((id, recorder.next_id()) for id in sorted(call.id for call, _ in tape.calls))
         if wanted:
             with internals.unobserved():
@@ -149,6 +166,9 @@ class Replay:
         known = self._values.get(captured.id)
         if known is not None:
             return known
-        meter, line = self._recorder.values.meter, captured.line
-        outside = Known(ValueLine(meter.next_id(), line.shape, line.dtype, line.device), captured.role)
-        return meter.unmeasured(outside, fmt.SKIPPED, "their call began before the capture of its device graph")
+        reason = "their call began before the capture of its device graph"
+        return self._recorder.values.meter.unmeasured(self._stand_in_for(captured), fmt.SKIPPED, reason)
+
+    def _stand_in_for(self, captured: Known) -> Known:
+        line, id = captured.line, self._recorder.values.meter.next_id()
+        return Known(ValueLine(id, line.shape, line.dtype, line.device, name=line.name), captured.role)

@@ -1,7 +1,6 @@
 """Follows the capture and the replays of each NPUGraph and CUDAGraph."""
 
 import contextlib
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,14 +10,13 @@ from typing import Any
 import torch
 
 from npu_probe.ascend import graph_runtime
-from npu_probe.errors import NonFiniteError, warn
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.sources.graphs.replay import Replay
 from npu_probe.recording.stepping import Stepper
 from npu_probe.recording.tape import Tape
 from npu_probe.storage.writer import Unfinished
-from npu_probe.summary.constants import constants_for
+from npu_probe.summary import batches, measure, streams
 
 _COMPILERS = (internals.INDUCTOR_MODULES, *graph_runtime.COMPILERS)
 _UNKNOWN_GRAPH = (
@@ -40,10 +38,10 @@ class DeviceGraphs:
         self._graph: Any = None  # the one being captured, if we saw it begin
         self._undo = contextlib.ExitStack()
         self._capture = contextlib.ExitStack()
-        self._has_warned = False
+        self._followed: set[type] = set()  # torch_npu's `transfer_to_npu` makes CUDAGraph a name of NPUGraph
 
     def install(self) -> Callable[[], None]:
-        self._follow(torch.cuda.CUDAGraph, "cuda")
+        self._follow(torch.cuda.CUDAGraph)
         self._undo.callback(graph_runtime.when_graphs_load(self._follow_npu))
         if _is_capturing("cuda") or _is_capturing("npu"):
             self._start_tape()
@@ -58,13 +56,16 @@ class DeviceGraphs:
 
     def _follow_npu(self, graphs: ModuleType) -> None:
         if hasattr(graphs, "NPUGraph"):
-            self._follow(graphs.NPUGraph, "npu")
+            self._follow(graphs.NPUGraph)
         for names in (graph_runtime.TASK_GROUP, graph_runtime.TASK_UPDATE):
             if all(hasattr(graphs, name) for name in names):
                 self._keep_out(graphs, *names)
 
-    def _follow(self, graph_class: type, kind: str) -> None:
-        self._wrap(graph_class, "capture_begin", functools.partial(self._begin, kind))
+    def _follow(self, graph_class: type) -> None:
+        if graph_class in self._followed:
+            return
+        self._followed.add(graph_class)
+        self._wrap(graph_class, "capture_begin", self._begin)
         self._wrap(graph_class, "capture_end", self._end)
         self._wrap(graph_class, "replay", self._replay)
         self._wrap(graph_class, "reset", self._reset)
@@ -77,15 +78,17 @@ class DeviceGraphs:
         )
         self._undo.callback(undo)
 
-    def _begin(self, kind: str, graph: Any, begin: Callable[[], Any]) -> Any:
+    def _begin(self, graph: Any, begin: Callable[[], Any]) -> Any:
         recorder = self._recorder
         if recorder.tape is not None:
             return begin()
-        with self._guarded("preparing for the capture of a device graph"):
+        with recorder.guarded("preparing for the capture of a device graph"):
             recorder.values.arrivals.end_step()
             recorder.writer.flush()  # from here on it gets nothing that needs the device
+            recorder.writer.replays.forget()
             if recorder.could_record and recorder.config.task != "structure":
-                _upload_constants(kind)
+                with internals.unobserved():
+                    measure.prepare_for_capture(_device_of(graph))
         with self._mode_off():
             result = begin()
         self._tapes.pop(graph, None)
@@ -107,6 +110,8 @@ class DeviceGraphs:
 
     def _stop_tape(self) -> None:
         self._graph = None
+        with internals.unobserved():
+            batches.close_captured(is_capturing_still=False)
         self._capture.close()
 
     def _end(self, graph: Any, end: Callable[[], Any]) -> Any:
@@ -114,9 +119,10 @@ class DeviceGraphs:
         if tape is None or (self._graph is not None and self._graph is not graph):
             return end()
         self._keep(graph, tape)
-        with self._guarded("ending the capture of a device graph"):
-            tape.values.finish()
         try:
+            with self._recorder.guarded("ending the capture of a device graph"), internals.unobserved():
+                tape.values.finish()
+                batches.close_captured(is_capturing_still=True)
             with self._mode_off():
                 result = end()
         finally:
@@ -136,16 +142,25 @@ class DeviceGraphs:
         _buffers.pop(graph, None)
         return result
 
-    def _replay(self, graph: Any, replay: Callable[[], Any]) -> Any:
-        recorder = self._recorder
+    def _replay(self, graph: Any, launch: Callable[[], Any]) -> Any:
+        recorder, replay = self._recorder, None
+        is_followed = recorder.tape is None
+        if is_followed:
+            with recorder.guarded("preparing for the replay of a device graph"):
+                recorder.catch_up()
+                replay = self._announce(graph, self._tapes.get(graph))
         with self._mode_off():  # the runtime sets the graph's random seed with operators of its own
-            result = replay()
-        if recorder.tape is None:
-            with self._guarded("reading the replay of a device graph"):
-                self._record(graph, self._tapes.get(graph))
+            result = launch()
+        if is_followed and recorder.could_record:
+            with recorder.guarded("reading the replay of a device graph"):
+                recorder.writer.replays.note_launch(streams.mark(_device_of(graph)))
+                recorder.values.doubt()
+                for call, source in replay.record() if replay else ():
+                    recorder.emit(call, source, recorder.step)
         return result
 
-    def _record(self, graph: Any, tape: Tape | None) -> None:
+    def _announce(self, graph: Any, tape: Tape | None) -> Replay | None:
+        """Counts the replay that is about to be launched. Returns it if it gets records."""
         recorder = self._recorder
         by_compiler = tape is None and _is_called_by_compiler()
         first_root = None
@@ -156,19 +171,15 @@ class DeviceGraphs:
             if tape.updates:
                 self._stepper.note_update()
         if not recorder.live:
-            return
+            return None
         if tape is not None:
-            for call, source in Replay(recorder, tape, self._call_ids, first_root).record():
-                recorder.emit(call, source, recorder.step)
-            return
-        recorder.values.forget()  # it may have written anywhere
+            return Replay(recorder, tape, self._call_ids, first_root)
+        recorder.values.forget()  # it may write anywhere
         if by_compiler:
             recorder.note("Operators inside the device graphs that torch.compile captures have no records.")
         elif any(recorder.wants(phase, recorder.root) for phase in recorder.config.phases):
-            recorder.note(_UNKNOWN_GRAPH, lost=True)
-            if not self._has_warned:
-                self._has_warned = True
-                warn(_UNKNOWN_GRAPH)
+            recorder.note(_UNKNOWN_GRAPH, lost=True, aloud=True)
+        return None
 
     def _keep_out(self, graphs: ModuleType, begin: str, end: str) -> None:
         """A task group takes one operator's kernels, and would update or refuse ours."""
@@ -213,21 +224,10 @@ class DeviceGraphs:
             pass
         self._recorder.sync_mode()
 
-    @contextlib.contextmanager
-    def _guarded(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            self._recorder.fault(doing, error)
 
-
-def _upload_constants(kind: str) -> None:
-    runtime = getattr(torch, kind)
-    with internals.unobserved():
-        constants_for(torch.device(kind, runtime.current_device()))
-    runtime.synchronize()  # replays run on other streams than this upload
+def _device_of(graph: Any) -> torch.device:
+    kind = "npu" if isinstance(graph, getattr(getattr(torch, "npu", None), "NPUGraph", ())) else "cuda"
+    return torch.device(kind, getattr(torch, kind).current_device())
 
 
 def _is_capturing(kind: str) -> bool:

@@ -1,0 +1,126 @@
+"""What recording launches and allocates on the stand-in, and which unseen writes still show though it reads less.
+
+They run in the process of `graph_scenarios`.
+"""
+
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import npu_probe
+from npu_probe.storage import writer
+from npu_probe.summary.measure import summarize
+from tests import fake_npu
+from tests.ascend.device_faults import wide
+from tests.cases.workloads import Fn
+from tests.support import only
+
+log = fake_npu.log
+
+
+def added_launches(folder, model, run, **options):
+    """At most: the writer's thread is kept from taking an arena as it is, which saves the launches to reduce it."""
+
+    def count():
+        model.zero_grad()
+        log.clear()
+        run()
+        return len(log.launches)
+
+    own = count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "WRITE_INTERVAL", 600)
+        patch.setattr(writer, "_WAKE_BYTES", 2**40)
+        with npu_probe.capture(model, folder, **options):
+            return own, count() - own
+
+
+def scratch_bytes(run):
+    """The most device memory that `run` holds at once."""
+    alive, peak = weakref.WeakValueDictionary(), [0]
+
+    def note(func, args, kwargs):
+        result = func(*args, **kwargs)
+        if not (func.is_view or func._schema.is_mutable):
+            alive.update((id(each.untyped_storage()), each.untyped_storage()) for each in tree_leaves(result))
+        peak[0] = max(peak[0], sum(storage.nbytes() for storage in alive.values()))
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log, "intercept", note)
+        run()
+    return peak[0]
+
+
+def a_value_is_summarised_once_between_the_edges_of_modules(folder):
+    model, x = Fn(lambda _, x: (y := x.sin()) * y + y.view(-1)[None].view(y.shape)), wide()[1]
+    summarize(x)
+    own, added = added_launches(folder, model, lambda: model(x), level="L1")
+    assert (own, added) == (3, 4 + 1)  # the input and three results, and clearing the arena
+
+
+def scratch_memory_is_bounded(folder):
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        tensors = [torch.ones(size, dtype=dtype).to("npu") for size in (2**20, 2**23)]
+        for tensor, count in zip(tensors, (6, 1), strict=True):
+            assert tensor.nbytes < scratch_bytes(lambda: [summarize(tensor) for _ in range(count)]) < 256e6  # noqa: B023
+
+
+def triple(tensor):
+    """A hand-written kernel."""
+    tensor.host.numpy()[:] = tensor.host.numpy() * 3 + 1
+    return tensor
+
+
+@torch.library.custom_op("device_cost::pointer_chaser", mutates_args=())
+def pointer_chaser(x: torch.Tensor) -> torch.Tensor:
+    triple(pointer_chaser.victim)
+    return x.clone()
+
+
+@torch.no_grad()
+def unseen_writes_show_after_any_sign_of_a_kernel(folder):
+    def beside_a_result(x):
+        y = x.sin()
+        triple(torch.empty_like(y))
+        return triple(y)
+
+    def by_a_custom_operator(x):
+        pointer_chaser.victim = y = x.sin()
+        pointer_chaser(x)
+        return y
+
+    cases = {
+        "zeros": lambda x: triple(torch.zeros_like(x)),
+        "clone": lambda x: triple(x.clone()),
+        "empty": beside_a_result,
+        "custom": by_a_custom_operator,
+        "edge": lambda x: nn.Identity()(triple(x.sin())),
+    }
+    for name, make in cases.items():
+        model, x = Fn(lambda _, x, make=make: make(x).exp()), torch.ones(4, 4).to("npu")
+        with npu_probe.capture(None, folder / name):
+            model(x)
+        call = only(npu_probe.load(folder / name), "exp")
+        assert call.inputs[0].unseen_write and call.outputs[0].max == pytest.approx(math.exp(call.inputs[0].max)), name
+
+
+@torch.no_grad()
+def an_unseen_write_with_no_sign_is_still_a_finding(folder):
+    for name, kernel in (("healthy", lambda y: y), ("faulty", triple)):
+        model = nn.Sequential(Fn(lambda _, x, kernel=kernel: kernel(x.sin()).exp()), nn.Tanh())
+        with npu_probe.capture(model, folder / name):
+            model(-torch.ones(4, 4).to("npu"))
+    assert [each.module for each in npu_probe.compare(folder / "faulty", folder / "healthy").culprits] == ["0"]
+
+
+SCENARIOS = [
+    a_value_is_summarised_once_between_the_edges_of_modules,
+    scratch_memory_is_bounded,
+    unseen_writes_show_after_any_sign_of_a_kernel,
+    an_unseen_write_with_no_sign_is_still_a_finding,
+]
