@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from npu_probe.checking.npu_references import SHIPPED
 from npu_probe.checking.operators import name_of
 from npu_probe.checking.outcome import first_line
+from npu_probe.checking.shipped.attention import SHIPPED
 from npu_probe.errors import ConfigError
 
 Reference = Callable[..., Any]

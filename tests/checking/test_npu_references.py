@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from npu_probe.checking import npu_references as npu
 from npu_probe.checking.calls import OperatorCall
 from npu_probe.checking.judging import judge
+from npu_probe.checking.shipped import attention as npu
 from tests.vendor import unpacked
 
 

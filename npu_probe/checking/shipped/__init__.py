@@ -1,0 +1,1 @@
+"""The references that come with npu_probe."""
