@@ -1,26 +1,36 @@
 """What each operator is: the kinds of computation that rules are written for. Operators are given by name."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 # They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
-_ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_with_format"}
+_ALLOCATING = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_with_format"),
+    *("npu_fused_infer_attention_score_get_max_workspace", "npu_paged_attention_get_workspace"),
+}
 _CASTING = {"to", "to_copy", "type_as", "convert_element_type", "npu_dtype_cast", "npu_dtype_cast_backward"}
 _MOVING = {
     *("alias", "as_strided", "clone", "contiguous", "copy", "detach", "expand", "flatten", "lift_fresh", "permute"),
     *("reshape", "reshape_alias", "squeeze", "t", "transpose", "unsafe_view", "unsqueeze", "view", "npu_format_cast"),
 }
+# Each result is a sum of products of two operands, perhaps with scales and a bias.
+MATRIX_PRODUCTS = {
+    *("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "addmv", "dot", "grouped_mm"),
+    *("npu_grouped_matmul", "npu_quant_matmul"),
+}
 _SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
 # The smallest error in an input can move an element of the result by a whole step.
 STEPPING = {
     *("sign", "sgn", "round", "floor", "ceil", "trunc", "remainder", "fmod"),
-    "fake_quantize_per_tensor_affine_cachemask",
+    *("fake_quantize_per_tensor_affine_cachemask", "npu_dynamic_quant", "npu_dynamic_mx_quant"),
     *("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
     *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "prelu_kernel_backward"),
 }
 # Each is a formula of its own, however close two of them come on large inputs.
 ACTIVATIONS = {"relu", "leaky_relu", "gelu", "silu", "mish", "elu", "celu", "softplus", "hardswish"}
 _LOSS_SCALING = {"amp_foreach_non_finite_check_and_unscale", "amp_update_scale"}
-_BUILT_IN = ("aten.", "prims.", "npu.", "Tensor.", "Torch.")
+_BUILT_IN = ("aten.", "prims.", "npu.", "atb.", "Tensor.", "Torch.")
 
 
 @functools.cache
@@ -44,7 +54,7 @@ def only_moves(op: str) -> bool:
 
 def multiplies(op: str) -> bool:
     """Whether its result is proportional to each of its operands."""
-    return base_name(op) in ("mul", "mm", "bmm", "matmul") and is_built_in(op)
+    return base_name(op) in ("mul", "mm", "bmm", "matmul", "matmul_backward") and is_built_in(op)
 
 
 def allocates(op: str) -> bool:
@@ -70,6 +80,11 @@ def adds_scaled_self(op: str) -> bool:
 def scales_loss(op: str) -> bool:
     """Whether it is one of GradScaler's own."""
     return base_name(op) in _LOSS_SCALING
+
+
+def drops_out(arguments: Mapping[str, Any]) -> bool:
+    """Whether an attention with these arguments drops weights at random. torch_npu's names the share that it keeps."""
+    return bool(arguments.get("dropout_p")) or arguments.get("keep_prob", 1) != 1
 
 
 @functools.cache

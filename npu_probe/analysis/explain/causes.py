@@ -13,7 +13,7 @@ from npu_probe.analysis.judge.rounding import is_unrelated
 from npu_probe.analysis.judge.settings import differing_settings
 from npu_probe.numerics.dtypes import UNITS
 from npu_probe.numerics.nonfinite import counts
-from npu_probe.numerics.operators import allocates
+from npu_probe.numerics.operators import allocates, drops_out
 from npu_probe.storage import format as fmt
 from npu_probe.storage.geometry import is_row_major
 from npu_probe.storage.records import Record, Value
@@ -136,7 +136,7 @@ def _last_bits(facts: Facts, finding: Finding, place: Place) -> Cause | None:
 @_rule
 def _random(facts: Facts, finding: Finding, place: Place) -> Cause | None:
     ops = place.region or [place.record]
-    if any("random" in op.flags and op.arguments.get("dropout_p", "attention" not in op.op) for op in ops):
+    if any("random" in op.flags and ("attention" not in op.op or drops_out(op.arguments)) for op in ops):
         return "random", "It draws random numbers, and the two runs drew different ones. Seed both, or use eval()."
     return None
 

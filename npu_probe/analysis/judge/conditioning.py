@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from npu_probe.analysis.judge.rounding import share_that_jumps
 from npu_probe.numerics.dtypes import UNITS
-from npu_probe.numerics.operators import STEPPING, base_name, is_built_in
+from npu_probe.numerics.operators import MATRIX_PRODUCTS, STEPPING, base_name, is_built_in
 
 
 class Operand(NamedTuple):
@@ -100,7 +100,7 @@ def multiplies(inputs: Sequence[Operand], result: Operand) -> float:
     return product + sum(x.absolute for x in inputs[:-2])
 
 
-@_rule("mm bmm addmm baddbmm matmul linear mv addmv dot grouped_mm convolution conv2d")
+@_rule(" ".join(["convolution conv2d", *MATRIX_PRODUCTS]))
 def contracts(inputs: Sequence[Operand], result: Operand) -> float:
     """Judged at the size that the result would have if nothing cancelled more than by chance."""
     factors = sorted(inputs, key=lambda x: (len(x.shape), x.size))[-3:]
@@ -115,6 +115,17 @@ def contracts(inputs: Sequence[Operand], result: Operand) -> float:
     a, b = factors[-2:]
     depth = math.sqrt(a.size * b.size / result.size) if len(a.shape) != 3 else a.shape[-1]
     return _total([a, b]) * a.rms * b.rms * math.sqrt(result.size * max(1.0, depth))
+
+
+@_rule("matmul_backward")
+def contracts_with_gradient(inputs: Sequence[Operand], result: Operand) -> float:
+    """Each result is the gradient of one factor: the product of the incoming gradient and the other factor."""
+    if len(inputs) != 3:
+        return 0.0
+    gradient, left, right = inputs
+    terms = gradient.size * left.shape[-1]
+    others = [other for own, other in ((left, right), (right, left)) if own.shape == result.shape] or [left, right]
+    return max(_total([gradient, other]) * gradient.rms * other.rms * math.sqrt(terms) for other in others)
 
 
 @_rule("convolution_backward")

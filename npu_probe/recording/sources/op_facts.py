@@ -11,7 +11,15 @@ from npu_probe.recording.shims.python_kernels import PythonKernel
 from npu_probe.recording.sources.indexed_writes import READERS
 from npu_probe.short_path import share, with_shared_slots
 
-_ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_ALLOCATORS = {
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "empty_with_format",
+}
 _SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas hide it from autograd
 _RESIZERS = {"resize_", "resize_as_"}
