@@ -12,11 +12,15 @@ from typing import Any
 import torch
 
 from npu_probe.checking import operators
+from npu_probe.checking.latitude import Latitude
 from npu_probe.checking.outcome import UncheckedError
-from npu_probe.checking.references import Reference, reference_of
+from npu_probe.checking.references import Reference, is_shipped, reference_of
+from npu_probe.checking.shipped import call_shipped
+from npu_probe.numerics.operators import drops_out
 from npu_probe.storage.format import REGION
 
 Tensors = dict[str, torch.Tensor]  # by argument path, such as `tensors.0` or `output.1`
+Results = Mapping[str, torch.Tensor | Latitude]
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _NOT_KEPT = re.compile(r"<\w+>|.*\.\.\. \(\d+ in all, hash \w+\)", re.DOTALL)
@@ -55,7 +59,7 @@ def require_replayable(op: str, flags: tuple[str, ...], arguments: Mapping[str, 
 def _has_dropout_off(op: str, arguments: Mapping[str, Any]) -> bool:
     """Whether an operator that torch tags as random draws nothing with these arguments."""
     if "attention" in op:
-        return not arguments.get("dropout_p")
+        return not drops_out(arguments)
     return operators.family(op) == "dropout" and (arguments.get("train") is False or arguments.get("p") == 0)
 
 
@@ -89,6 +93,19 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors:
     """The results for these inputs, which are left as they are."""
+    return settled(call, evaluate(call, inputs, in_float64))
+
+
+def settled(call: OperatorCall, results: Results) -> Tensors:
+    """The results as tensors. Where several are right, it is the one most like the recorded result."""
+    return {
+        path: each.blanked(each.nearest(call.outputs.get(path, torch.empty(0)))) if isinstance(each, Latitude) else each
+        for path, each in results.items()
+    }
+
+
+def evaluate(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Results:
+    """Call the operator or its reference, and name each result by its path."""
     reference = reference_of(call.op)
     inputs = {path: each.clone() if reference or path in call.outputs else each for path, each in inputs.items()}
     op = operators.find(call.op)
@@ -106,16 +123,20 @@ def run(call: OperatorCall, inputs: Tensors, in_float64: bool = True) -> Tensors
         _require_indices_inside(call.op, arguments)
         is_grouped = in_float64 and operators.family(call.op) == "grouped_mm"
         result = _grouped_mm(arguments) if is_grouped else op(**arguments)
+    elif is_shipped(call.op):
+        result = call_shipped(reference, arguments)
+        if isinstance(result, dict):  # it has named its results itself
+            return {path: each for path, each in result.items() if path in call.outputs}
     else:
         result = _call_reference(reference, arguments, schema)
     written = {path: inputs[path] for path in call.outputs if path in inputs}
     returned = _flat(result, "output")
-    if reference is not None and isinstance(result, torch.Tensor) and len(call.outputs) == 1:
+    if reference is not None and isinstance(result, torch.Tensor | Latitude) and len(call.outputs) == 1:
         return dict.fromkeys(call.outputs, result)
     if reference is not None and len(returned) == len(written) == len(call.outputs):  # the new values, in order
         return dict(zip(written, returned.values(), strict=True))
     handed_back = set(map(id, written.values()))
-    return written | {path: each for path, each in returned.items() if id(each) not in handed_back}
+    return {**written, **{path: each for path, each in returned.items() if id(each) not in handed_back}}
 
 
 def _grouped_mm(arguments: dict[str, Any]) -> torch.Tensor:
@@ -168,10 +189,10 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def _flat(result: Any, path: str) -> Tensors:
+def _flat(result: Any, path: str) -> Results:
     if isinstance(result, list | tuple):
         return {key: each for index, item in enumerate(result) for key, each in _flat(item, f"{path}.{index}").items()}
-    return {path: result} if isinstance(result, torch.Tensor) else {}
+    return {path: result} if isinstance(result, torch.Tensor | Latitude) else {}
 
 
 def _call_reference(reference: Reference, given: dict[str, Any], schema: dict[str, Any]) -> Any:

@@ -8,10 +8,21 @@ from typing import Any, Literal
 import torch
 
 from npu_probe.checking import operators
-from npu_probe.checking.calls import OperatorCall, Tensors, dtype_name, is_inexact, is_own_reference, run, widened
+from npu_probe.checking.calls import (
+    OperatorCall,
+    Tensors,
+    dtype_name,
+    evaluate,
+    is_inexact,
+    is_own_reference,
+    run,
+    settled,
+    widened,
+)
 from npu_probe.checking.forms import wrong_form
+from npu_probe.checking.latitude import FREE, Latitude, Precision
 from npu_probe.checking.outcome import Outcome, UncheckedError, first_line
-from npu_probe.checking.references import reference_of
+from npu_probe.checking.references import is_shipped, reference_of
 from npu_probe.checking.tolerance import GROSS, Deviation, WrongElements, perturbed, unit_of, working_unit
 from npu_probe.storage.geometry import extent, is_dense, is_row_major
 
@@ -30,7 +41,7 @@ def judge(call: OperatorCall, flags: Mapping[str, Any]) -> tuple[Outcome, Tensor
             return Outcome("unchecked", "too_large", "its replay needs more memory than it may have"), {}
         if reference_of(call.op) is None or is_own_reference(call.op):
             return Outcome("unchecked", "no_kernel", f"it does not run in float64 on the CPU ({first_line(error)})"), {}
-        if isinstance(error, NotImplementedError):
+        if isinstance(error, NotImplementedError) or is_shipped(call.op):  # ours is not the user's to mend
             return Outcome("unchecked", "not_covered", f"its reference does not cover this call ({error})"), {}
         return Outcome("unchecked", "bad_reference", f"its reference failed ({first_line(error)})"), {}
 
@@ -45,22 +56,29 @@ class _Trial:
         self._is_exact = operators.is_exact(call.op) and not self._has_reference
         self._in_float64 = self._family not in operators.OWN_DTYPE
         self._inputs = widened(call.inputs) if self._in_float64 else call.inputs
+        self._latitudes: dict[str, Latitude] = {}
 
     def judge(self) -> tuple[Outcome, Tensors]:
         call = self._call
-        results = run(call, self._inputs, self._in_float64)
+        evaluated = evaluate(call, self._inputs, self._in_float64)
+        self._latitudes = {path: each for path, each in evaluated.items() if isinstance(each, Latitude)}
+        results = settled(call, evaluated)
         actual, expected = self._specified(call.outputs), self._specified(results)
         if self._has_reference and actual.keys().isdisjoint(expected):
             raise ValueError(f"it returned no tensor that fits {', '.join(call.outputs)}")
         if form := wrong_form(call, actual, expected, lambda: self._on_cpu):
             allowed = _ALLOWED_UNMEASURED * self._unit
             return Outcome("failed", form.cause, form.detail, form.path, None, allowed, dtype=form.dtype), results
+        actual |= {path: each.blanked(actual[path]) for path, each in self._latitudes.items()}
+        results |= {path + FREE: free for path, each in self._latitudes.items() if (free := each.free) is not None}
         self._actual, self._expected = self._comparable(actual), self._comparable(expected)
         deviations = {
-            path: Deviation(each, self._expected[path], unit_of(each.dtype) if self._is_exact else self._unit)
+            path: Deviation(each, self._expected[path], self._unit_for(path, each.dtype))
             for path, each in self._actual.items()
             if path in self._expected and each.numel()
         }
+        if deviations and all(map(self._is_undefined, deviations)):
+            raise UncheckedError("not_covered", "no element of its result is defined for these arguments")
         failing = self._failing(deviations)
         unsettled = [path for path, each in deviations.items() if path in failing or each.is_undecided()]
         on_cpu = self._comparable(self._on_cpu) if unsettled else {}
@@ -73,12 +91,22 @@ class _Trial:
             raise UncheckedError("own_reference", "it agrees with itself in float64, which does not show it right")
         if any(deviations[path].is_undecided() for path in unsettled):
             raise UncheckedError("ill_conditioned", "it is far off, but rounding its inputs once changes it as much")
-        left_off = ", ".join(path for path in actual if path not in expected)
+        left_off = ", ".join(path for path, each in actual.items() if path not in expected and each.numel())
         cause = "as_on_cpu" if failing else "partial" if left_off else ""
         if not deviations:
             return Outcome("passed", cause, left_off), results
         path = failing[0] if failing else max(deviations, key=lambda each: deviations[each].sensitivity)
         return _outcome("passed", cause, left_off, path, deviations[path]), results
+
+    def _precision(self, path: str) -> Precision:
+        return self._latitudes[path].precision if path in self._latitudes else "own" if self._is_exact else "working"
+
+    def _unit_for(self, path: str, dtype: torch.dtype) -> float:
+        return {"working": self._unit, "own": unit_of(dtype), "exact": 0.0}[self._precision(path)]
+
+    def _is_undefined(self, path: str) -> bool:
+        undefined = self._latitudes[path].undefined if path in self._latitudes else None
+        return undefined is not None and bool(undefined.all())
 
     @functools.cached_property
     def _on_cpu(self) -> Tensors:
@@ -90,8 +118,8 @@ class _Trial:
 
     def _failing(self, deviations: dict[str, Deviation]) -> list[str]:
         """The results that fail. One perturbed run gives the sensitivity, and more are made to be sure of a failure."""
-        can_change = self._in_float64 and not self._is_exact and any(map(is_inexact, self._inputs.values()))
-        if not can_change or not deviations:
+        can_change = self._in_float64 and any(map(is_inexact, self._inputs.values()))
+        if not can_change or "working" not in map(self._precision, deviations):
             return [path for path, each in deviations.items() if each.fails()]
         generator = torch.Generator().manual_seed(0)
         failing = list(deviations)
@@ -100,6 +128,7 @@ class _Trial:
             for path in failing:
                 # An integer of aten's says something about exact inputs. A custom operator may have rounded first.
                 may_change = self._has_reference or not deviations[path].is_discrete
+                may_change &= self._precision(path) == "working"
                 if may_change and path in results and results[path].shape == self._actual[path].shape:
                     deviations[path].add_perturbed(results[path])
             failing = [path for path in failing if deviations[path].fails()]

@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import torch
 
+from npu_probe.numerics.operators import allocates
+
 # Besides these families, only what torch tags as pointwise or as a reduction.
 _FAMILIES = """
     mm bmm addmm addmv addbmm addr baddbmm mv dot vdot matmul linear int_mm grouped_mm trilinear addmm_activation
@@ -142,6 +144,8 @@ def is_allowed(name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def computes_nothing(name: str) -> bool:
     """Whether the operator is a view, an allocation, an assertion or the like."""
+    if allocates(name):
+        return True
     op = find(name) if name.startswith("aten.") else None
     if op is None:
         return False

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from npu_probe.checking.operators import name_of
 from npu_probe.checking.outcome import first_line
-from npu_probe.checking.shipped.attention import SHIPPED
+from npu_probe.checking.shipped import SHIPPED
 from npu_probe.errors import ConfigError
 
 Reference = Callable[..., Any]
@@ -48,6 +48,12 @@ def register_reference(op: object, reference: Reference | None = None) -> Any:
 def reference_of(name: str) -> Reference | None:
     packet = name.rpartition(".")[0]
     return registered.get(name) or registered.get(packet) or SHIPPED.get(packet)
+
+
+def is_shipped(name: str) -> bool:
+    """Whether the operator has a reference of ours, and none of the user's in its place."""
+    reference = reference_of(name)
+    return reference is not None and reference is SHIPPED.get(name.rpartition(".")[0])
 
 
 def load_references(module: str) -> None:

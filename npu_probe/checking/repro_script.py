@@ -34,7 +34,10 @@ def laid_out(tensor: torch.Tensor, stride: list[int], offset: int, device: str) 
     return memory.to(device).as_strided(tensor.shape, stride, offset)
 
 
-def is_right(result: torch.Tensor | None, expected: torch.Tensor | None, call: dict[str, Any]) -> bool:
+def is_right(
+    result: torch.Tensor | None, expected: torch.Tensor | None, free: torch.Tensor | None, call: dict[str, Any]
+) -> bool:
+    """`free` marks the elements that have no right value, or more than one."""
     if result is None or expected is None:
         print(f"{call['result']!r} is {'absent' if result is None else 'there'}")
         return result is expected
@@ -46,6 +49,8 @@ def is_right(result: torch.Tensor | None, expected: torch.Tensor | None, call: d
         print(f"shape {list(result.shape)}, expected {list(expected.shape)}")
         return False
     same = ((result == expected.to(result.dtype)) | (result.isnan() & expected.isnan())).flatten()
+    if free is not None:
+        same |= free.expand_as(result).flatten()
     if result.is_complex():
         result, expected, same = torch.view_as_real(result), torch.view_as_real(expected), same.repeat_interleave(2)
     off = (result.double() - expected.double()).flatten().abs().masked_fill(same, 0)
@@ -87,7 +92,8 @@ def main() -> int:
     result = (arguments | {"output": returned})[name]
     for index in map(int, indices):
         result = result[index] if index < len(result) else None
-    right = is_right(result, tensors.get(f"expected:{call['result']}"), call)
+    key = f"expected:{call['result']}"
+    right = is_right(result, tensors.get(key), tensors.get(f"{key}.free"), call)
     print("RIGHT" if right else "WRONG")
     return 0 if right else 1
 

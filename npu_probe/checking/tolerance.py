@@ -93,10 +93,11 @@ class Deviation:
 
     Three tests apply, and none excuses a failure of another: NaN and infinities must match, the L2 error must be
     within its allowance, and so must each element's error. `add_perturbed` and `add_cpu_result` widen the allowances.
+    With a unit of zero, floating elements must be equal, as integers must.
     """
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor, unit: float) -> None:
-        self.is_discrete = not is_inexact(actual)
+        self.is_discrete = not is_inexact(actual) or not unit
         self._actual = actual
         self._unit = 0.0 if self.is_discrete else unit
         self._underflow = 0.0
@@ -105,7 +106,11 @@ class Deviation:
         self._finite: torch.Tensor | None = None  # where both are; None for everywhere
         self._unmasked: torch.Tensor | None = None
         self._mismatched = self._overflows = torch.zeros(0, dtype=torch.bool)
-        if self.is_discrete:
+        if is_inexact(actual) and self.is_discrete:
+            same = torch.isclose(_real(actual), self._expected, rtol=0, atol=0, equal_nan=True)
+            self._off.nan_to_num_(1.0, 1.0).masked_fill_(same, 0)
+            self._expected = self._expected.nan_to_num(0.0, 0.0, 0.0)
+        elif self.is_discrete:
             # float64 cannot hold every int64.
             self._off = (actual != expected).flatten() * self._off.nan_to_num_(1.0).clamp_(min=1)
         else:
