@@ -19,7 +19,7 @@ _DTYPES = {
 _LONGEST_HEADER = 2**24
 _OUTPUT, _INPUT, _OP_NAME = 3, 4, 6  # fields of DumpData
 _DTYPE, _LAYOUT, _SHAPE, _ORIGINAL_OP = 1, 2, 3, 4  # fields of an input or output
-_SIZE = {_INPUT: 5, _OUTPUT: 6}  # the original shape is the field after it
+_SIZE = {_INPUT: 5, _OUTPUT: 6}  # the original shape and the number of groups are the two fields after it
 
 
 class Operator(NamedTuple):
@@ -97,7 +97,7 @@ def read_operator(path: Path, remarks: Remarks) -> Operator:
                 size = message.number(_SIZE[side])
                 if offset + size > total:
                     raise ValueError(f"its tensors end at byte {offset + size:,} or later, and it has {total:,}")
-                found.append(_tensor(path, offset, size, message, message.shape(_SIZE[side] + 1), remarks))
+                found.append(_tensor(path, offset, message, _SIZE[side], remarks))
                 offset += size
         origins = [next(iter(each.messages(_ORIGINAL_OP)), None) for each in header.messages(_OUTPUT)]
     except (OSError, ValueError) as error:
@@ -106,7 +106,8 @@ def read_operator(path: Path, remarks: Remarks) -> Operator:
     return Operator(header.text(_OP_NAME), tensors[_INPUT], tensors[_OUTPUT], named)
 
 
-def _tensor(path: Path, offset: int, size: int, header: _Message, original: layouts.Shape, remarks: Remarks) -> Stored:
+def _tensor(path: Path, offset: int, header: _Message, size_field: int, remarks: Remarks) -> Stored:
+    size, original, groups = header.number(size_field), header.shape(size_field + 1), header.number(size_field + 2)
     code, layout, shape = header.number(_DTYPE), header.number(_LAYOUT), header.shape(_SHAPE)
     if not size and 0 not in shape:
         return Stored(_DTYPES.get(code, ""), original or shape, reason="the dump holds no data for it")
@@ -118,7 +119,7 @@ def _tensor(path: Path, offset: int, size: int, header: _Message, original: layo
         raise ValueError(f"a {dtype}{list(shape)} does not fit the {size:,} bytes that it is given")
     if layout in layouts.PLAIN:
         return Stored(dtype, shape, functools.partial(read_elements, path, offset, dtype, shape))
-    if not layouts.can_unblock(layout, shape, original):
+    if groups > 1 or not layouts.can_unblock(layout, shape, original):
         remarks.note(f"Some tensors in GE's layout {layout} cannot be put in order, so they are not compared.")
         return Stored(dtype, original or shape, reason=f"GE's layout {layout}, as {list(shape)}, is not converted")
 

@@ -7,8 +7,9 @@ import numpy as np
 from npu_probe.storage.tensors import Bytes
 
 Shape = tuple[int, ...]
-NCHW, NHWC, ND, NC1HWC0, FRACTAL_NZ = 0, 1, 2, 3, 29
-PLAIN = frozenset({NCHW, NHWC, ND, 27, 30})  # the last two are NDHWC and NCDHW
+NCHW, NHWC, ND, NC1HWC0, FRACTAL_Z, FRACTAL_NZ = 0, 1, 2, 3, 4, 29
+HWCN, NDHWC, NCDHW, NC, NCL = 16, 27, 30, 35, 47
+PLAIN = frozenset({NCHW, NHWC, ND, HWCN, NDHWC, NCDHW, NC, NCL})
 
 
 def can_unblock(layout: int, stored: Shape, original: Shape) -> bool:
@@ -19,6 +20,11 @@ def can_unblock(layout: int, stored: Shape, original: Shape) -> bool:
         return fits and math.prod(batch) == math.prod(original_batch)
     if layout == NC1HWC0 and len(stored) == 5:
         return _channel_axis(stored, original) is not None
+    if layout == FRACTAL_Z and len(stored) == len(original) == 4:
+        # The weight of a convolution with one group, in torch's order, NCHW.
+        filters, channels, height, width = original
+        *blocks, rows, columns = stored
+        return bool(rows and columns) and blocks == [-(-channels // columns) * height * width, -(-filters // rows)]
     return False
 
 
@@ -30,6 +36,12 @@ def unblock(data: Bytes, item_size: int, layout: int, stored: Shape, original: S
         height, width = (1, *original)[-2:]
         padded = np.moveaxis(blocks, -4, -2).reshape(*batch, row_blocks * rows, column_blocks * columns)
         plain = padded[..., :height, :width]
+    elif layout == FRACTAL_Z:
+        filters, channels, height, width = original
+        _, filter_blocks, rows, columns = stored
+        groups = -(-channels // columns)
+        padded = blocks.reshape(groups, height, width, filter_blocks * rows, columns).transpose(3, 0, 4, 1, 2)
+        plain = padded.reshape(filter_blocks * rows, groups * columns, height, width)[:filters, :channels]
     else:
         batches, groups, height, width, channels = stored
         axis = _channel_axis(stored, original)

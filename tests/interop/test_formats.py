@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import npu_probe
-from tests.interop.writers import FRACTAL_NZ, FRACTAL_Z, NC1HWC0, ND, write_ge
+from tests.interop.writers import FRACTAL_NZ, FRACTAL_Z, NC1HWC0, NCL, ND, write_ge
 from tests.support import only, run_script
 from tests.vendor import msprobe
 
@@ -17,7 +17,11 @@ RANK = "worldsize1_global_rank0"
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
 @pytest.mark.parametrize(
-    ("layout", "shape"), [(ND, (3, 5)), (FRACTAL_NZ, (20, 35)), (FRACTAL_NZ, (2, 3, 17, 16)), (NC1HWC0, (2, 19, 3, 4))]
+    ("layout", "shape"),
+    [
+        *[(ND, (3, 5)), (NCL, (2, 3, 5)), (NC1HWC0, (2, 19, 3, 4)), (FRACTAL_Z, (18, 17, 2, 3))],
+        *[(FRACTAL_NZ, (20, 35)), (FRACTAL_NZ, (2, 3, 17, 16))],
+    ],
 )
 def test_a_kernel_dump_comes_back_in_plain_order(tmp_path, dtype, layout, shape):
     given, made = ((torch.randn(shape) * 9).to(dtype) for _ in range(2))
@@ -36,7 +40,7 @@ def test_a_renamed_ge_file_is_found(tmp_path):
 
 
 def test_a_layout_that_is_not_converted_does_not_pass(tmp_path):
-    write_ge(tmp_path / KERNEL, "Conv2D", "conv", 1, [], [torch.randn(4, 4)], FRACTAL_Z)
+    write_ge(tmp_path / KERNEL, "Conv2D", "conv", 1, [], [torch.randn(16, 1, 3, 3)], FRACTAL_Z, groups=16)
     run = npu_probe.load(tmp_path)
     assert npu_probe.compare(run, run).verdict == "inconclusive"
     assert "layout 4" in run.warnings[-1]
@@ -124,7 +128,8 @@ import ctypes, json, sys
 import numpy as np
 
 library, task = ctypes.CDLL(sys.argv[1]), sys.argv[2]
-config = dict(task=task, dump_enable=True, exec_range="all", ids="", op_name="", save_child=True, filter_level=0)
+config = dict(task=task, dump_enable=True, exec_range="all", ids="", op_name="", save_child=True)
+config["filter_level"] = int(sys.argv[3])
 json.dump(config, open("config.json", "w"))
 STRING = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 
@@ -141,6 +146,10 @@ ids = (ctypes.c_long * 1)(0)
 vector = (ctypes.c_void_p * 3)(*(ctypes.addressof(ids) + offset for offset in (0, 8, 8)))
 library[f"_ZN3atb5Probe16IsTensorNeedSaveERKSt6vectorIlSaIlEE{STRING}"](vector, text("Layer"))
 library["_ZN3atb5Probe12UpdateConfigEv"]()
+nodes = [("Add_0_2", 0, 2), ("Mul_0_10", 2, 1)]  # each with the numbers of its input and its result in the layer
+nodes = [dict(opName=name, opType="", param={}, inTensorIds=[a], outTensorIds=[b]) for name, a, b in nodes]
+graph = dict(opName="Layer_0", opType="Layer", inTensorNum=1, outTensorNum=1, internalTensorNum=1, nodes=nodes)
+library[f"_ZN3atb5Probe20ReportOperationGraphE{STRING}S8_"](text("Layer_0"), text(json.dumps(graph)))
 for process, factor in (("0_100", 2), ("0_200", 3)):
     x = np.arange(6, dtype=np.float16).reshape(2, 3)
     y = (x + 1) * factor
@@ -156,14 +165,16 @@ for process, factor in (("0_100", 2), ("0_200", 3)):
 """
 
 
-def atb_dump(folder, task):
+def atb_dump(folder, task, filter_level=0):
     library = msprobe() / "msprobe/lib/libatb_probe_abi1.so"
-    run_script(folder, ATB_SCRIPT, library, task, ATB_OUTPUT_DIR=folder, ATB_DUMP_CONFIG=folder / "config.json")
+    variables = {"ATB_OUTPUT_DIR": folder, "ATB_DUMP_CONFIG": folder / "config.json"}
+    run_script(folder, ATB_SCRIPT, library, task, filter_level, **variables)
     return folder / "atb_dump_data/data/0_100", folder / "atb_dump_data/data/0_200"
 
 
 def test_files_of_the_real_atb_library_read_back(tmp_path):
-    good, bad = atb_dump(tmp_path, "all")
+    good, bad = atb_dump(tmp_path, "all", filter_level=1)  # the library's default: a tensor is saved once
+    assert b"data=0_2_outtensor0.bin" in (good / "0/0_Layer/10_Mul/before/intensor0.bin").read_bytes()
     add, mul, layer = npu_probe.load(good).records()
     assert [(r.name, r.kind) for r in (add, layer)] == [("0_Layer.2_Add", "op"), ("0_Layer", "module")]
     assert torch.equal(layer.outputs[0].tensor(), torch.tensor([[2, 4, 6], [8, 10, 12]], dtype=torch.float16))
@@ -174,12 +185,18 @@ def test_files_of_the_real_atb_library_read_back(tmp_path):
         npu_probe.load(tmp_path)
 
     path = good / "0/0_Layer/after/outtensor0.bin"
-    whole = path.read_bytes()
-    reference = b"$Version=1.0\nformat=2\ndtype=1\ndims=2,3\ndata=%s\n$End=1\n"
-    path.write_bytes(reference % b"/elsewhere/atb_dump_data/data/0_100/0/0_Layer/10_Mul/after/outtensor0.bin")
-    assert only(npu_probe.load(good), "Layer").outputs[0].max == 12
+    whole = (good / "0/0_Layer/10_Mul/after/outtensor0.bin").read_bytes()
+    path.write_bytes(whole.replace(b"dtype=1", b"dtype=36"))
+    assert only(npu_probe.load(good), "Layer").outputs[0].dtype == "float8_e4m3fn"
+    reference = b"$Version=1.0\nformat=2\ndtype=1\ndims=6\ndata=%s\n$End=1\n"
+    path.write_bytes(reference % b"0_10_outtensor0.bin")
+    assert only(npu_probe.load(good), "Layer").outputs[0].tensor().tolist() == [2, 4, 6, 8, 10, 12]
+    for name in (b"outtensor0.bin", b"../../config.json"):  # the first stands for a kernel's tensor at filter_level 2
+        path.write_bytes(reference % name)
+        assert "filter_level" in only(npu_probe.load(good), "Layer").outputs[0].reason
+        assert npu_probe.compare(good, good).verdict == "inconclusive"
     huge = whole.replace(b"dims=2,3", b"dims=99999,99999").replace(b"0,12", b"0,99999999999")
-    for content in (huge, whole[:-1], whole[:30], reference % b"../../config.json", None):
+    for content in (huge, whole[:-1], whole[:30], reference % b"0_outtensor0.bin", None):
         path.unlink() if content is None else path.write_bytes(content)
         result = npu_probe.compare(good, good)
         assert result.verdict == "inconclusive" and "outtensor0.bin" in result.gaps[0]

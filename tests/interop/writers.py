@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 GE_TYPES = {torch.float32: 1, torch.float16: 2, torch.int64: 8, torch.bfloat16: 27}
-ND, NC1HWC0, FRACTAL_Z, FRACTAL_NZ = 2, 3, 4, 29
+ND, NC1HWC0, FRACTAL_Z, FRACTAL_NZ, NCL = 2, 3, 4, 29, 47
 
 
 def varint(number):
@@ -31,10 +31,16 @@ def blocked(tensor, layout):
         for channel in range(channels):
             stored[:, channel // 16, :, :, channel % 16] = tensor[:, channel]
         return stored
+    if layout == FRACTAL_Z:
+        filters, channels, height, width = tensor.shape
+        stored = torch.full((-(-channels // 16) * height * width, -(-filters // 16), 16, 16), 77, dtype=tensor.dtype)
+        for n, c, h, w in np.ndindex(*tensor.shape):
+            stored[(c // 16 * height + h) * width + w, n // 16, n % 16, c % 16] = tensor[n, c, h, w]
+        return stored
     return tensor
 
 
-def write_ge(folder, op_type, name, time, inputs, outputs, layout=ND, dims=None):
+def write_ge(folder, op_type, name, time, inputs, outputs, layout=ND, dims=None, groups=0):
     header, payload = field(1, b"2.0") + field(2, time) + field(6, name.encode()), b""
     for number, size_field, tensors in ((4, 5, inputs), (3, 6, outputs)):
         for tensor in tensors:
@@ -42,7 +48,9 @@ def write_ge(folder, op_type, name, time, inputs, outputs, layout=ND, dims=None)
             stored = blocked(tensor, used).contiguous()
             data = stored.view(-1).view(torch.uint8).numpy().tobytes() + bytes(32)  # the device pads its buffers
             shape, original = (field(1, b"".join(map(varint, each))) for each in (dims or stored.shape, tensor.shape))
-            described = field(1, GE_TYPES[tensor.dtype]) + field(2, used) + field(3, shape)
+            described = (
+                field(1, GE_TYPES[tensor.dtype]) + field(2, used) + field(3, shape) + field(size_field + 2, groups)
+            )
             header += field(number, described + field(size_field, len(data)) + field(size_field + 1, original))
             payload += data
     folder.mkdir(parents=True, exist_ok=True)

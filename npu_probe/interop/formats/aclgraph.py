@@ -20,6 +20,7 @@ _LIMITS = (
     "judged against the largest error before it, and a small fault after a large rounding error can be missed.",
     "The order of calls is that of the files' modification times, so neighbours can be swapped. "
     "Copy the dump with `cp -p` or `rsync -t`.",
+    "A step counts the saves under one node's name. Graphs share such names, so with several a step mixes them.",
     BY_NAME,
 )
 _GRAPH_INPUT = re.compile(r"arg\d+_\d+|(primals|tangents)_\d+")

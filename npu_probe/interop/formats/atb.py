@@ -31,6 +31,7 @@ _LIMITS = (
 _DTYPES = {
     **{0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16", 8: "uint32"},
     **{9: "int64", 10: "uint64", 11: "float64", 12: "bool", 16: "complex64", 17: "complex128", 27: "bfloat16"},
+    **{35: "float8_e5m2", 36: "float8_e4m3fn"},
 }
 _DTYPE_NAMES = {"float": "float32", "double": "float64", "bf16": "bfloat16"}
 _LONGEST_HEADER = 2**14
@@ -52,10 +53,11 @@ def open_dump(folder: Path, matches: list[re.Match[str]]) -> Run:
 def _describe(files: list[re.Match[str]], remarks: Remarks) -> Iterator[Call]:
     folder = Path(files[0].string[: files[0].end("round")])
     ports: Ports = defaultdict(dict)
+    by_name = {_library_name(match): Path(match.string) for match in files if match["op"]}
     for match in files:
         if match["op"]:
             try:
-                stored = _tensor(Path(match.string), folder.parent.parent, remarks)
+                stored = _tensor(Path(match.string), by_name, remarks)
             except DumpError as error:
                 stored = lost(error, remarks)
             ports[tuple(match["op"].split("/")[:-1])][match["when"] == "after", match["port"]] = stored
@@ -75,21 +77,34 @@ def _describe(files: list[re.Match[str]], remarks: Remarks) -> Iterator[Call]:
         yield calls[place]
 
 
-def _tensor(path: Path, dump: Path, remarks: Remarks, may_refer: bool = True) -> Stored:
+def _library_name(match: re.Match[str]) -> str:
+    """What one file calls another: `0_2_outtensor0.bin` for `0_Layer/2_Linear/after/outtensor0.bin`."""
+    ids = (folder.partition("_")[0] for folder in match["op"].split("/")[:-1])
+    return "_".join((*ids, match["port"])) + ".bin"
+
+
+def _header(path: Path) -> tuple[dict[str, str], int]:
+    """Its fields, and its length."""
+    with path.open("rb") as file:
+        start = file.read(_LONGEST_HEADER)
+    end = re.search(rb"^\$End=.*\n", start, re.MULTILINE)
+    if end is None:
+        raise ValueError("its header has no end")
+    return dict(line.split("=", 1) for line in start[: end.start()].decode().splitlines()), end.end()
+
+
+def _tensor(path: Path, by_name: dict[str, Path], remarks: Remarks) -> Stored:
+    """From `filter_level` 1 on, a tensor is saved once. Each further file has its own shape, and names the first."""
     try:
-        with path.open("rb") as file:
-            start = file.read(_LONGEST_HEADER)
-        end = re.search(rb"^\$End=.*\n", start, re.MULTILINE)
-        if end is None:
-            raise ValueError("its header has no end")
-        fields = dict(line.split("=", 1) for line in start[: end.start()].decode().splitlines())
-        if "data" in fields and may_refer:  # it repeats another file, named as on the machine that wrote it
-            other = (dump / fields["data"].rpartition("atb_dump_data/data/")[2]).resolve()
-            if not other.is_relative_to(dump):
-                raise ValueError(f"it refers to {fields['data']}, outside the dump")
-            return _tensor(other, dump, remarks, may_refer=False)
+        fields, start = _header(path)
         code, layout = int(fields["dtype"]), int(fields["format"])
         shape = tuple(int(size) for size in fields["dims"].split(",") if size)
+        if "data" in fields:
+            if fields["data"] not in by_name:
+                remarks.note("Tensors that ATB's filter_level left out are not compared. Dump with filter_level 0.")
+                return Stored(_DTYPES.get(code, ""), shape, reason="ATB's filter_level left it out")
+            path = by_name[fields["data"]]
+            fields, start = _header(path)
         offset, length = map(int, fields["$Object.data"].split(","))
     except (OSError, ValueError) as error:
         raise broken(path, error) from None
@@ -103,7 +118,7 @@ def _tensor(path: Path, dump: Path, remarks: Remarks, may_refer: bool = True) ->
         raise broken(path, f"a {dtype}{list(shape)} does not fit the {length:,} bytes that it is given")
     if layout not in layouts.PLAIN:
         remarks.note(f"ATB does not record the original shape of tensors in layout {layout}. They are read as stored.")
-    return Stored(dtype, shape, functools.partial(read_elements, path, end.end() + offset, dtype, shape))
+    return Stored(dtype, shape, functools.partial(read_elements, path, start + offset, dtype, shape))
 
 
 def _add_statistics(table: Path, ports: Ports, remarks: Remarks) -> None:
