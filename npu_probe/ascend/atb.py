@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from npu_probe.errors import ConfigError, DumpError, ProbeError, warn
 
 _SEPARATORS = r"[\s:]"  # of LD_PRELOAD, which has no way to quote them
 _LIBRARY = re.compile(r"libatb_probe_abi([01])\.so")
+_LEAST_FREE = 2**31  # bytes. With no more than this, the library saves no tensor
 _FIRST_ROUND = {
     "task": "tensor",
     "dump_enable": True,
@@ -35,7 +37,7 @@ _FIRST_ROUND = {
 _RULES = {
     "task": ('"(tensor|statistics|all)"', '"tensor", "statistics" or "all"'),
     "dump_enable": ("true|false", "true or false"),
-    "exec_range": (r'"(all|none|\d+,\d+)"', '"all", "none", or the first and last round, such as "0,2"'),
+    "exec_range": (r'"(all|none|\d+,\d+(,\d+,\d+)*)"', '"all", "none", or first and last rounds, such as "0,2,8,9"'),
     "ids": (r'"(\d+(_\d+)*(,\d+(_\d+)*)*)?"', 'one string, such as "0,2_1"'),
     "op_name": ('".*"', 'one string, such as "word,lmhead"'),
     "save_child": ("true|false", "true or false"),
@@ -64,6 +66,8 @@ def variables(output: Path, config: str | None, library: str | None) -> dict[str
             json.dump(_FIRST_ROUND, stream, indent=2)
     except OSError as error:
         raise DumpError(f"Cannot write in {output}: {error.strerror}. Choose another output folder.") from None
+    if shutil.disk_usage(output).free <= _LEAST_FREE:
+        warn(f"The ATB probe saves no tensor while {output} has under 2 GiB free. Make room, or choose another folder.")
     if any(output.glob("atb_dump_data/data/*")):
         warn(f"{output} holds an ATB dump already, and the new one will mix with it. Choose another folder.")
     earlier = re.split(_SEPARATORS, os.environ.get("LD_PRELOAD", ""))
@@ -133,6 +137,8 @@ def _check_config(file: Path) -> None:
         raise ConfigError(
             f"The ATB probe ignores {file} while others may write to it. Run: chmod go-w {shlex.quote(str(file))}"
         )
+    if os.getuid() not in (0, file.stat().st_uid):
+        raise ConfigError(f"The ATB probe ignores {file}, because it is another user's. Give a copy of your own.")
     if not isinstance(settings, dict):
         raise ConfigError(f"{file} holds a {type(settings).__name__}. It must map names to values.")
     for name, value in settings.items():
@@ -140,6 +146,9 @@ def _check_config(file: Path) -> None:
             warn(f"Unknown ATB option {name!r} in {file}. {nearest(name, _RULES)}")
         elif not re.fullmatch(_RULES[name][0], json.dumps(value)):
             raise ConfigError(f"ATB option {name!r} in {file} cannot be {json.dumps(value)}. Give {_RULES[name][1]}.")
+    rounds = list(map(int, re.findall(r"\d+", settings.get("exec_range", ""))))
+    if any(first > last for first, last in zip(rounds[::2], rounds[1::2], strict=True)):
+        raise ConfigError(f"ATB option 'exec_range' in {file} has a first round after its last, so it selects nothing.")
     if not settings.get("dump_enable"):
         warn(f'ATB dumps nothing until "dump_enable" is true in {file}.')
 

@@ -50,6 +50,10 @@ def npugraph_ex_dump_options(
     wanted = make_torchair_dump({"dump": dump, "stage": stage}, "")
     if options is not None and not isinstance(options, Mapping):
         raise ConfigError(f"`options` is a {type(options).__name__}. Give the dict that torch.compile would get.")
+    if wanted.dump == "aclgraph" and options and options.get("force_eager"):
+        raise ConfigError("With force_eager, npugraph_ex writes the FX dump instead. Give dump 'fx', or leave it out.")
+    if (wanted.dump, wanted.stage) == ("aclgraph", "optimized") and options and options.get("super_kernel_optimize"):
+        raise ConfigError("With super_kernel_optimize, npugraph_ex dumps nothing. Drop it, or give stage 'original'.")
     folder = _folder(dump_path, wanted)
     settings = _npugraph_ex_settings(wanted, folder)
     _require(_config_class("npugraph_ex")(), settings)

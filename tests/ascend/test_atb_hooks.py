@@ -173,6 +173,21 @@ def test_what_the_library_would_pass_over_is_refused(tmp_path, libraries):
         atb.variables(tmp_path, None, str(libraries))
 
 
+def test_a_configuration_of_another_user_is_refused(tmp_path, monkeypatch, libraries):
+    file = shutil.copyfile(EXAMPLE, tmp_path / "atb_config.json")
+    monkeypatch.setattr(atb.os, "getuid", lambda: file.stat().st_uid + 1)
+    with pytest.raises(ConfigError, match="another user's"):
+        atb.variables(tmp_path, None, str(libraries))
+
+
+def test_several_ranges_are_taken_and_a_full_disk_is_pointed_out(tmp_path, monkeypatch, libraries):
+    (tmp_path / "atb_config.json").write_text('{"dump_enable": true, "exec_range": "0,2,8,9"}')
+    usage = shutil.disk_usage(tmp_path)._replace(free=2**30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.warns(ProbeWarning, match="under 2 GiB free"):
+        atb.variables(tmp_path, None, str(libraries))
+
+
 def test_another_copy_of_the_probe_is_replaced(tmp_path, monkeypatch, libraries):
     monkeypatch.setenv("LD_PRELOAD", "/vendor/libatb_probe_abi0.so:libm.so.6")
     preload = atb.variables(tmp_path, None, str(libraries))["LD_PRELOAD"]
@@ -180,7 +195,11 @@ def test_another_copy_of_the_probe_is_replaced(tmp_path, monkeypatch, libraries)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"task": "stats"}, {"dump_enable": "true"}, {"exec_range": "0-2"}, {"ids": [0]}, {"filter_level": 3}]
+    "settings",
+    [
+        *[{"task": "stats"}, {"dump_enable": "true"}, {"ids": [0]}, {"filter_level": 3}],
+        *({"exec_range": rounds} for rounds in ("0-2", "0,2,5", "0,2,9,5")),
+    ],
 )
 def test_a_bad_value_in_the_configuration_is_refused(tmp_path, libraries, settings):
     (tmp_path / "c.json").write_text(json.dumps(settings))

@@ -225,6 +225,8 @@ def test_compat_offers_the_same_functions():
         ("set_fx_dump_config", {"dump_path": 3}, "path of a folder"),
         ("npugraph_ex_dump_options", {"dump": "ge"}, "no GE graph"),
         ("npugraph_ex_dump_options", {"dump": "fx", "stage": "original"}, "only with dump 'aclgraph'"),
+        ("npugraph_ex_dump_options", {"options": {"force_eager": True}}, "writes the FX dump instead"),
+        ("npugraph_ex_dump_options", {"options": {"super_kernel_optimize": True}}, "dumps nothing"),
         ("npugraph_ex_dump_options", {"options": ["force_eager"]}, "is a list"),
     ],
 )
