@@ -135,7 +135,7 @@ class MegatronAdapter(Adapter):
 
     def _in_model(self, parameters: Iterable[nn.Parameter]) -> Iterator[Piece]:
         for parameter in parameters:
-            grad = getattr(parameter, "main_grad", parameter.grad)
+            grad = state.gradient(parameter, ("main_grad", "grad"), self._listener.warn)
             yield self._slices.placed(Piece(parameter, parameter, grad, {}, {}))
 
     def _follow_buckets(self, undo: contextlib.ExitStack) -> None:

@@ -80,7 +80,7 @@ def pieces(member: Any, warn: Callable[[str], None]) -> Iterator[tuple[Piece, in
         for master in group["params"]:
             parameter = parameters.get(master, master)
             start = member._get_model_param_range_map(parameter)["param"].start if _is_scattered(member) else 0
-            grad = master.decoupled_grad if hasattr(master, "decoupled_grad") else master.grad
+            grad = gradient(master, ("decoupled_grad", "grad", "quant_grad"), warn)
             state = dict(inner.state.get(master, {}))
             # The precision-aware optimizer is given the model's own memory, and keeps the master in its state.
             if getattr(state.get("master_param"), "dtype", None) is torch.float32:
@@ -97,6 +97,20 @@ def pieces(member: Any, warn: Callable[[str], None]) -> Iterator[tuple[Piece, in
             yield Piece(parameter, master, grad, state, group), start
 
 
+def gradient(owner: torch.Tensor, names: Sequence[str], warn: Callable[[str], None]) -> torch.Tensor | None:
+    """The first of these attributes that is set. MindSpeed's quantized gradients keep a scale in `meta`."""
+    grad = next((each for name in names if (each := getattr(owner, name, None)) is not None), None)
+    if getattr(grad, "meta", None) is None:
+        return grad
+    warn("Gradients that are quantized are not recorded, and raise no alert.")
+    return None
+
+
 def _is_swapped_out(tensor: torch.Tensor) -> bool:
-    """MindSpeed frees the memory and keeps the shape. Reading it would end the process."""
-    return is_ordinary(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+    """Whether MindSpeed keeps it on the host. Reading it could end the process.
+
+    Its swap optimizer frees the memory and keeps the shape. Its virtual optimizer marks tensors that look like the
+    device's, and that only a few operators accept.
+    """
+    is_freed = is_ordinary(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+    return is_freed or getattr(tensor, "swap_tensor", False)

@@ -55,6 +55,8 @@ class PlainAdapter(Adapter):
                 around_update(optimizer, before, after, undo)
             else:
                 wrap(optimizer, "step", functools.partial(self._step_unknown, optimizer), undo)
+            if hasattr(optimizer, "clip_grad_norm_fused_"):  # torch_npu's fused optimizers clip by themselves
+                wrap(optimizer, "clip_grad_norm_fused_", functools.partial(self._clip_fused, optimizer), undo)
         for scaler in _with_subclasses(torch.amp.GradScaler):  # torch_npu's has a `step` of its own
             if "step" in vars(scaler):
                 wrap(scaler, "step", self._step_scaled, undo)
@@ -157,6 +159,9 @@ class PlainAdapter(Adapter):
         result = original(parameters, *args, **kwargs)
         self._clipped |= {id(each): _stamp(each) for each in parameters}  # a second call would show them clipped
         return result
+
+    def _clip_fused(self, optimizer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._clip(lambda _: original(*args, **kwargs), [each for each, _ in self._parameters(optimizer)])
 
     def at_rest(self) -> Iterator[Piece]:
         """Under a loss scaler, gradients that no update has taken may overflow and be healthy."""
