@@ -36,11 +36,6 @@ def undeclared_writes(name: str, overload: str, arguments: Collection[str]) -> W
     return Writes(updated, filled, given & {"workspace"})
 
 
-def allocates(name: str) -> bool:
-    """Whether the operator only returns new memory."""
-    return name.startswith("empty_with_") or name.endswith(("_get_workspace", "_get_max_workspace"))
-
-
 def _logsumexp_unless(flag: str) -> Unfilled:
     return lambda arguments: () if arguments.get(flag) else ("output.1", "out.1")
 

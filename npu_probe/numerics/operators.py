@@ -1,14 +1,12 @@
 """What each operator is: the kinds of computation that rules are written for. Operators are given by name."""
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 # They move, cast or allocate data, and compute nothing. Runs in different dtypes or layouts differ in these.
-_ALLOCATING = {
-    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_with_format"),
-    *("npu_fused_infer_attention_score_get_max_workspace", "npu_paged_attention_get_workspace"),
-}
+_ALLOCATING = re.compile(r"(new_)?empty(_like|_strided|_with_\w+)?|\w+_get_(max_)?workspace")
 _CASTING = {"to", "to_copy", "type_as", "convert_element_type", "npu_dtype_cast", "npu_dtype_cast_backward"}
 _MOVING = {
     *("alias", "as_strided", "clone", "contiguous", "copy", "detach", "expand", "flatten", "lift_fresh", "permute"),
@@ -49,7 +47,7 @@ def is_built_in(op: str) -> bool:
 @functools.cache
 def only_moves(op: str) -> bool:
     """Whether it views, copies, casts or allocates, and computes nothing."""
-    return is_built_in(op) and base_name(op) in _MOVING | _CASTING | _ALLOCATING
+    return allocates(op) or (is_built_in(op) and base_name(op) in _MOVING | _CASTING)
 
 
 def multiplies(op: str) -> bool:
@@ -57,8 +55,10 @@ def multiplies(op: str) -> bool:
     return base_name(op) in ("mul", "mm", "bmm", "matmul", "matmul_backward") and is_built_in(op)
 
 
+@functools.cache
 def allocates(op: str) -> bool:
-    return is_built_in(op) and base_name(op) in _ALLOCATING
+    """Whether it only returns new memory, as `empty` does, and torch_npu's getters of workspaces."""
+    return is_built_in(op) and _ALLOCATING.fullmatch(base_name(op)) is not None
 
 
 def casts(op: str) -> bool:

@@ -10,6 +10,7 @@ import re
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.vendor import unpacked
 
@@ -57,7 +58,8 @@ def installed(name, function=None):
         defaults = {each.name: each.default_value for each in op._schema.arguments}
 
         def run(*args, **kwargs):
-            return (function or KERNELS[name])(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+            with _disable_current_modes():  # the real kernels are C++, so no operator inside them is recorded
+                return (function or KERNELS[name])(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
 
         library.impl(op, run, "CPU" if namespace == "aten" else "CompositeExplicitAutograd")
         yield op

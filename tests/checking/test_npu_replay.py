@@ -352,6 +352,29 @@ def test_they_are_checked_while_the_model_runs(packet, recorded, replay):
     assert failed_calls(replay(recorded(name, calls := made(name), spoiled, task="check"))) == len(calls)
 
 
+@pytest.mark.parametrize("task", ["tensor", "check"])
+def test_a_decode_step_into_new_buffers_passes(task, record, replay):
+    """As vllm-ascend calls it: with a workspace from the operator's getter, and no logsumexp."""
+    args, kwargs, kernel = made("npu.npu_fused_infer_attention_score.default")[6]
+    result, kwargs = kernel()[0], kwargs | {"softmax_lse_flag": False}
+
+    def write(out, workspace, **_):
+        workspace.fill_(1)
+        return out[0].copy_(result), out[1]
+
+    def step():
+        out = [torch.empty_like(result), torch.empty(1)]
+        attention(*args, **kwargs, workspace=getter(*args, **kwargs), out=out)
+
+    scratch = returning(torch.zeros(64, dtype=torch.uint8))
+    with (
+        installed("npu.npu_fused_infer_attention_score.out", write) as attention,
+        installed("npu._npu_fused_infer_attention_score_get_max_workspace.default", scratch) as getter,
+    ):
+        report = replay(record(None, step, task=task))
+    assert (report["verdict"], report["coverage"]["checked"], report["notes"]) == ("rounding", 1, [])
+
+
 def with_scale_times(factor):
     def kernel(**arguments):
         y, scale = npu.dynamic_quant(**arguments)

@@ -6,20 +6,13 @@ from typing import Any
 import torch
 
 from npu_probe.ascend import operators
+from npu_probe.numerics.operators import allocates
 from npu_probe.recording.shims import internals
 from npu_probe.recording.shims.python_kernels import PythonKernel
 from npu_probe.recording.sources.indexed_writes import READERS
 from npu_probe.short_path import share, with_shared_slots
 
-_ALLOCATORS = {
-    "empty",
-    "empty_like",
-    "empty_permuted",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "empty_with_format",
-}
+_ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _SIMPLE = {"mm", "addmm", "bmm", "cat", "mean", "sum", "embedding", "_softmax", "_to_copy"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas hide it from autograd
 _RESIZERS = {"resize_", "resize_as_"}
@@ -115,7 +108,7 @@ class OpFacts:
         return dict(zip(self.argument_names, args, strict=False)) | kwargs
 
     def _read_ascend(self, name: str, overload: str) -> None:
-        if operators.allocates(name):
+        if allocates(self.name):
             self.allocates, self.written, self.glanced = True, frozenset(), frozenset(self.argument_names)
             return
         updated, filled, scratch = operators.undeclared_writes(name, overload, self.argument_names)
