@@ -18,10 +18,11 @@ MATRIX_PRODUCTS = {
     *("npu_grouped_matmul", "npu_quant_matmul"),
 }
 _SCALED_SUMS = {"addbmm", "addmm", "addmv", "addr", "baddbmm"}
-# The smallest error in an input can move an element of the result by a whole step.
+# The smallest error in an input can move an element of the result by a whole step. A quantiser that also returns its
+# scale is not listed, since that result would get the same allowance.
 STEPPING = {
     *("sign", "sgn", "round", "floor", "ceil", "trunc", "remainder", "fmod"),
-    *("fake_quantize_per_tensor_affine_cachemask", "npu_dynamic_quant", "npu_dynamic_mx_quant"),
+    "fake_quantize_per_tensor_affine_cachemask",
     *("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
     *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", "prelu_kernel_backward"),
 }

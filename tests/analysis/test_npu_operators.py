@@ -9,7 +9,7 @@ from npu_probe.analysis.judge.conditioning import Operand, expected_error
 from npu_probe.checking.operators import computes_nothing
 from npu_probe.numerics.operators import casts, only_moves
 from npu_probe.storage import format as fmt
-from tests.checking.npu_kernels import installed
+from tests.checking.npu_kernels import dynamic_quant, installed
 from tests.support import only
 
 
@@ -65,3 +65,32 @@ def test_keep_prob_says_whether_attention_drew_random_numbers(keep_prob, record)
     with installed("npu.npu_fusion_attention.default", kernel):
         runs = [record(model, lambda: model(x, keep_prob), task="tensor") for _ in range(2)]
     assert (npu_probe.compare(*runs).culprits[0].cause == "random") == (keep_prob < 1)
+
+
+class Quantised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-127, 127, (64, 32), dtype=torch.int8))
+        self.register_buffer("scale", torch.rand(32) / 100)
+
+    def forward(self, x):
+        y, scale = torch.ops.npu.npu_dynamic_quant(x)
+        return torch.ops.npu.npu_quant_matmul(y, self.weight, self.scale, pertoken_scale=scale, output_dtype=15)
+
+
+@pytest.mark.slow
+def test_a_quantiser_may_flip_a_step_but_its_scale_must_be_right(record):
+    def run(dtype, factor=1.0):
+        def kernel(**arguments):
+            y, scale = dynamic_quant(**arguments)
+            return y, scale * factor
+
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(64, 64).to(dtype), nn.GELU(), Quantised()), torch.randn(32, 64).to(dtype)
+        with installed("npu.npu_dynamic_quant.default", kernel), installed("npu.npu_quant_matmul.default"):
+            return record(model, torch.no_grad()(lambda: model(x)), task="tensor")
+
+    reference = run(torch.float32)
+    assert npu_probe.compare(run(torch.bfloat16), reference).verdict == "rounding"
+    (culprit,) = npu_probe.compare(run(torch.bfloat16, 1.1), reference).culprits
+    assert (culprit.op, culprit.cause) == ("npu.npu_dynamic_quant.default", "scale")
