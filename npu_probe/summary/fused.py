@@ -57,6 +57,11 @@ GPU = Tuning(step=4096, load_bytes=16, spans=512, programs=65535)
 # A 910B has at most 48 vector cores, each with room for 96 KB of live tensors.
 ASCEND = Tuning(step=PART, load_bytes=0, spans=96, programs=65535)
 TUNINGS = {"cuda": GPU, "npu": ASCEND}
+COMPILER_OPTIONS = {
+    "cuda": {"enable_fp_fusion": True},  # the default, but Triton 3.9 warns unless it is told
+    "npu": {"multibuffer": False},  # doubles the room for tensors, in case CANN's compiler makes one of each constant
+}
+_OLDEST_FOR_CUDA = (3, 4)  # 3.3 gathers by shuffles, which takes a minute to compile and spills 1.6 KB for each thread
 
 
 @functools.cache
@@ -147,7 +152,7 @@ class Launch:
 
 def enqueue(programs: int, *arguments: Any) -> None:
     """The one place that launches the kernel."""
-    _kernel()[(programs,)](*arguments)
+    _kernel()[(programs,)](*arguments, **COMPILER_OPTIONS.get(arguments[0].device.type, {}))
 
 
 def plan(tensor: torch.Tensor, box: Box | None, rows: bool = False) -> Launch | None:
@@ -224,8 +229,11 @@ def stand_ins(variant: Variant, is_aligned: bool = True) -> tuple[Any, ...]:
 def _build(device: torch.device, variant: Variant, is_aligned: bool) -> str | None:
     """Compiles and loads a variant. It enqueues nothing, so no error that it meets is one from the user's queue."""
     try:
+        if device.type == "cuda" and _version() < _OLDEST_FOR_CUDA:
+            return "the kernel needs Triton {}.{} or later on CUDA".format(*_OLDEST_FOR_CUDA)
         with _current(device):
-            compiled = _kernel().run(*stand_ins(variant, is_aligned), grid=(1,), warmup=True)
+            options = COMPILER_OPTIONS.get(device.type, {})
+            compiled = _kernel().run(*stand_ins(variant, is_aligned), grid=(1,), warmup=True, **options)
             if compiled is not None:  # as it is in Triton's interpreter
                 compiled[(1, 1, 1)]  # loads it, and builds its launcher
     except Exception as error:  # Triton's stages, and the compilers that they call, raise errors of any type
@@ -248,6 +256,12 @@ def _kernel() -> Any:
     from npu_probe.summary.triton_kernel import summarize
 
     return summarize
+
+
+def _version() -> tuple[int, ...]:
+    from npu_probe.summary.triton_kernel import VERSION
+
+    return VERSION
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -13,6 +13,8 @@ import triton.language as tl
 
 from npu_probe.summary import definition, fused_format
 
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
 # A kernel can read only those globals that are `constexpr`.
 INF = tl.constexpr(float("inf"))
 MASK_BELOW, MASK_ABOVE = tl.constexpr(definition.MASK_BELOW), tl.constexpr(definition.MASK_ABOVE)

@@ -1,5 +1,6 @@
 """Compiles the Triton kernel for a device that is not there, and checks the code. A program: `sm90` or `ascend`."""
 
+import math
 import re
 import subprocess
 import sys
@@ -40,9 +41,13 @@ def resources(compiled):
     return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
+def compile_for(*arguments):
+    return summarize.run(*arguments, grid=(1,), warmup=True, **fused.COMPILER_OPTIONS["cuda"])
+
+
 def sm90():
     triton.runtime.driver.set_active(AbsentH100())
-    kernels = [summarize.run(*fused.stand_ins(each), grid=(1,), warmup=True) for each in trial_variants(fused.GPU)]
+    kernels = [compile_for(*fused.stand_ins(each)) for each in trial_variants(fused.GPU)]
     for compiled in kernels:
         registers, spilled = resources(compiled)
         print(f"{registers} registers, {spilled} bytes spilled, {compiled.metadata.shared} bytes shared")
@@ -56,7 +61,7 @@ def sm90():
 
     # Real launches find the kernel that `plan` has built, whatever their sizes.
     found = []
-    fused.enqueue = lambda programs, *arguments: found.append(summarize.run(*arguments, grid=(programs,), warmup=True))
+    fused.enqueue = lambda programs, *arguments: found.append(compile_for(*arguments))
     constants = fused.Constants(torch.device("cpu"))
     for shape in [(1,), (16,), (4097,), (3, 2**16), (2**32 + 1,)]:
         x = torch.empty(shape, dtype=torch.bfloat16)  # never touched, so it takes no memory
@@ -77,7 +82,8 @@ def lowered(variant):
         if not parameter.is_constexpr
     }
     backend, context = compiler.AscendBackend(GPUTarget("npu", "Ascend910B4", 0)), ir.context()
-    options = backend.parse_options({})
+    options = backend.parse_options(fused.COMPILER_OPTIONS["npu"])
+    assert options.multibuffer is False
     ir.load_dialects(context)
     backend.load_dialects(context)
     source = triton.compiler.ASTSource(summarize, signature, variant._asdict())
@@ -87,10 +93,44 @@ def lowered(variant):
     return str(module), compiler.ttir_to_linalg(module, metadata, options, named_ops=True)
 
 
+def live_bytes(linalg):
+    """The most bytes of tensors that are live at once. An estimate: CANN's compiler decides where they lie.
+
+    A tensor lives from its definition to its last use, or to the end of a loop that uses it and began after it.
+    """
+    lines, ranges, current, blocks = linalg.splitlines(), [], {}, []
+    for number, line in enumerate(lines):
+        if line.strip().startswith("}") and blocks:
+            for each in blocks.pop()[2]:
+                each[1] = number
+        defined, _, rest = line.partition(" = ") if line.strip().startswith("%") else ("", "", line)
+        for each in filter(None, map(current.get, re.findall(r"%\w+", rest))):
+            each[1] = number
+            loops = [used for start, is_loop, used in blocks if is_loop and start > each[0]]
+            if loops:
+                loops[0].append(each)
+        if line.rstrip().endswith("{"):
+            blocks.append((number, "scf.for" in line, []))
+        types = re.findall(r"(?:tensor|memref)<([\dx]+)x[a-z]+(\d+)>", line)
+        carried = re.findall(r"(%arg\w+) = ", rest)  # a loop's tensors, whose types follow the arrow
+        for name in re.findall(r"%\w+", defined) + carried:
+            current.pop(name, None)
+        if types and defined and "tensor.empty" not in line:
+            results = types if "scf." in line else types[-1:]
+            size = sum(math.prod(map(int, shape.split("x"))) * max(int(bits) // 8, 1) for shape, bits in results)
+            ranges.append([number, number, size])
+            current[re.search(r"%\w+", defined)[0]] = ranges[-1]
+    return max(sum(size for first, last, size in ranges if first <= at <= last) for at in range(len(lines)))
+
+
 def ascend():
     for variant in trial_variants(fused.ASCEND):
         source, linalg = lowered(variant)
         assert "linalg.reduce" in linalg
+        without_constants = re.sub(r"(?m)^    %\w+ = linalg.fill.*$", "", linalg)  # which stand outside every loop
+        print(f"{live_bytes(without_constants)} bytes live, {live_bytes(linalg)} with a tensor for each constant")
+        assert 16 << 10 < live_bytes(without_constants) <= 96 << 10
+        assert live_bytes(linalg) <= 192 << 10  # the limit without double buffers
         # What its documentation lists as missing.
         assert not re.search(r"f64|atomic|arith\.(divui|remui|uitofp)", source)
         assert not re.search(r"arith\.(select|remsi).*tensor<\S*xi64>", source)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import kernel as benchmark
 from npu_probe.errors import ProbeWarning
 from npu_probe.summary import fused, fused_format, fused_trial, layout, rows
 from npu_probe.summary.constants import Constants, constants_for
@@ -84,6 +85,12 @@ def test_a_kernel_that_does_not_build_is_never_launched(monkeypatch, request):
     with pytest.warns(ProbeWarning, match="no libcuda") as caught:
         assert [fused.plan(torch.ones(size), None) for size in (4, 5)] == [None, None]
     assert len(caught) == 1
+
+
+def test_an_old_triton_is_not_asked_to_compile_for_cuda(monkeypatch):
+    monkeypatch.setattr(fused, "_version", lambda: (3, 3))
+    error = fused._build.__wrapped__(torch.device("cuda"), planned((8,)).variant, True)
+    assert error == "the kernel needs Triton 3.4 or later on CUDA"
 
 
 def check_layouts(dtype, device, views, most):
@@ -202,6 +209,10 @@ class TestInterpreted:
     def test_the_trial_sees_a_kernel_that_wrote_nothing(self, monkeypatch):
         monkeypatch.setattr(fused, "enqueue", lambda programs, x, out, *rest: out.fill_(-1))
         assert "the Triton kernel gives" in fused.trial(CPU, constants_for(CPU))
+
+    def test_the_benchmark_runs(self, capsys):
+        benchmark.main(["--device", "cpu", "--megabytes", "0.004", "--launches", "1", "--rounds", "1"])
+        assert capsys.readouterr().out.count("%") == len(benchmark.CASES)
 
     def test_triton_is_imported_only_on_use(self):
         code = "import sys, npu_probe.summary.fused as f; assert f.is_installed() and 'triton' not in sys.modules"
