@@ -25,6 +25,7 @@ from npu_probe.summary.fused_format import (
     SHRINK,
     SHRINK_MASKS,
     Scalars,
+    Totals,
     Variant,
 )
 from npu_probe.summary.layout import Box
@@ -67,7 +68,10 @@ _OLDEST_FOR_CUDA = (3, 4)  # 3.3 gathers by shuffles, which takes a minute to co
 @functools.cache
 def is_installed() -> bool:
     """Whether Triton, or triton-ascend under the same name, can be found."""
-    return importlib.util.find_spec("triton") is not None
+    try:
+        return importlib.util.find_spec("triton") is not None
+    except ValueError:  # another library has put a placeholder of that name among the modules
+        return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +86,6 @@ class Launch:
     programs: int
     record: np.dtype[np.void]  # of a span
     spans: int
-    first_page: int  # of the larger tensor, if the spans' own sketches are the shard's
     shard_parts: int
     nbytes: int  # of the results, a multiple of 64
 
@@ -104,21 +107,27 @@ class Launch:
         """The summary, given the bytes that `run` left in `out`."""
         spans = data[: self.spans * self.record.itemsize].view(self.record)
         count, step, width = self.scalars.elements, self.variant.STEP, self.variant.WIDTH
-        nans, infs, masks = (int(spans[name].sum(dtype=np.float64)) for name in ("nans", "infs", "masks"))
+        sums = spans["sums"].sum(0, np.float64)
+        sketch, totals = sums[:BUCKETS], Totals(*sums[BUCKETS:].tolist())
+        if self.variant.SHARD:
+            parts = data.view(np.float32)[self.scalars.shard_at :][: self.shard_parts * BUCKETS]
+            sketch = parts.reshape(-1, BUCKETS).sum(0, np.float64)
+        if self.dtype.is_floating_point:
+            squares = totals.plain + float(fused_format.squares(totals.enlarged, totals.unscaled, totals.shrunk))
+        else:
+            squares = (totals.plain + totals.shrunk) / SHRINK**2
+        counts = list(itertools.accumulate((totals.nans, totals.infs, totals.masks)))
+        moments = (1.0, totals.total, squares), (1 / SHRINK_MASKS, totals.mask_total, totals.mask_squares)
         partials = Partials(
             low=[spans["low"]],
             high=[spans["high"]],
-            counts=[np.array([[nans], [nans + infs], [nans + infs + masks]])],
-            moments=[self._moments(spans)],
-            sketch=[self._pages(spans)],
-            first_pages=[self.first_page],
+            counts=[np.array(counts)[:, None]],
+            moments=[np.array(moments)[:, None]],
             hashes=[fused_format.block_sums(spans["hashes"], step * width, count * width)],
-            left_out=[fused_format.block_sums(spans["left_out"], PART, count)] if nans or infs or masks else [],
+            left_out=[fused_format.block_sums(spans["left_out"], PART, count)] if counts[-1] else [],
         )
         summary = partials.finish(self.dtype, count)
-        if self.variant.SHARD:
-            parts = data.view(np.float32)[self.scalars.shard_at :][: self.shard_parts * BUCKETS]
-            summary.sketch = parts.reshape(-1, BUCKETS).sum(0, np.float64).astype("<f4").tobytes()
+        summary.sketch = sketch.astype("<f4").tobytes()
         return summary
 
     def row_sketches(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -130,24 +139,6 @@ class Launch:
             records, floats = np.split(floats, [count * pieces * ROW_RECORD])
             sketches.append(fused_format.finish_rows(records.reshape(count, pieces, ROW_RECORD)))
         return np.concatenate(sketches).reshape(sketched_shape(self.shape))
-
-    def _moments(self, spans: NDArray[np.void]) -> NDArray[np.float64]:
-        def field(name: str) -> NDArray[np.float64]:
-            return spans[name].astype(np.float64)
-
-        if self.dtype.is_floating_point:
-            squares = field("plain") + fused_format.squares(field("enlarged"), field("unscaled"), field("shrunk"))
-        else:
-            squares = (field("plain") + field("shrunk")) / SHRINK**2
-        covered = 1.0, field("total").sum(), squares.sum()
-        return np.array([[covered], [(1 / SHRINK_MASKS, field("mask_total").sum(), field("mask_squares").sum())]])
-
-    def _pages(self, spans: NDArray[np.void]) -> NDArray[np.float64]:
-        in_page = PAGE // (self.scalars.tiles * self.variant.STEP)
-        pages = np.zeros((-(-len(spans) // in_page), in_page, BUCKETS))
-        pages.reshape(-1, BUCKETS)[: len(spans)] = spans["sketch"]
-        sums: NDArray[np.float64] = pages.sum(1)
-        return sums
 
 
 def enqueue(programs: int, *arguments: Any) -> None:
@@ -319,7 +310,7 @@ def lay_out(
     if not count or dtype not in (_FLOATS if rows else _FLOATS + _INTEGERS) or (rows and len(shape) < 2):
         return None
     outers, origin = place or (layout.row_major_strides(shape), 0)
-    is_shard = bool(origin % PAGE) or not _is_row_major(shape, outers)  # else it is whole pages, which the host moves
+    is_shard = bool(origin % PAGE) or not _is_row_major(shape, outers)  # else each span lies in one of its pages
     has_heads = rows and len(shape) == 4
     dimensions = [_Dimension(*each) for each in zip(shape, strides, outers, strict=True)][::-1]
     if not has_heads:
@@ -367,7 +358,6 @@ def lay_out(
         min(max(spans, row_records, shard_parts), tuning.programs),
         record,
         spans,
-        origin // PAGE,
         shard_parts,
         nbytes + -nbytes % 64,
     )

@@ -20,6 +20,8 @@ ROW_PIECE = 16384  # a longer row has a record for each so many columns
 ROW_RECORD = 24  # floats: the sums, the squares at three scales, least, greatest, NaN, left out, and one unused
 SHARD_ROWS = 256  # rows of 64 in each part of a shard's sketch
 
+_Sums = float | NDArray[np.float64]
+
 
 class Variant(NamedTuple):
     """The arguments that are compiled into the kernel. None depends on a size, so a run meets few variants."""
@@ -56,14 +58,27 @@ class Scalars(NamedTuple):
     outer3: int
 
 
+class Totals(NamedTuple):
+    """What follows the sketch among a span's sums, which add up over the spans."""
+
+    total: float  # of the elements that the sketch covers
+    plain: float  # their squares in plain tiles; of integers, after SHRINK
+    enlarged: float  # their squares in the other tiles, at each scale
+    unscaled: float
+    shrunk: float
+    mask_total: float  # after SHRINK_MASKS
+    mask_squares: float
+    nans: float
+    infs: float
+    masks: float
+
+
 @functools.cache
 def span_record(tiles: int, step: int, width: int, extreme: str) -> np.dtype[np.void]:
     """What the kernel writes for a span. `extreme` is the type of the least and the greatest element."""
-    floats = ["total", "plain", "enlarged", "unscaled", "shrunk", "mask_total", "mask_squares", "nans", "infs", "masks"]
     parts = tiles * step // PART
     fields = [
-        ("sketch", ("<f4", BUCKETS), 0),
-        *((name, "<f4", 4 * (BUCKETS + index)) for index, name in enumerate(floats)),
+        ("sums", ("<f4", BUCKETS + len(Totals._fields)), 0),
         ("low", extreme, 8 * 37),
         ("high", extreme, 8 * 38),
         ("left_out", ("<i8", (parts,)), 8 * SPAN_HEAD),  # 0 throughout a plain tile
@@ -73,9 +88,7 @@ def span_record(tiles: int, step: int, width: int, extreme: str) -> np.dtype[np.
     return np.dtype({"names": names, "formats": formats, "offsets": offsets})
 
 
-def squares(
-    enlarged: NDArray[np.float64], unscaled: NDArray[np.float64], shrunk: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def squares(enlarged: _Sums, unscaled: _Sums, shrunk: _Sums) -> NDArray[np.float64]:
     """The sums of squares, each from the largest scale at which it did not overflow."""
     large = np.where(unscaled < _OVERFLOWN, unscaled, shrunk / SHRINK**2)
     return np.where(enlarged < _OVERFLOWN, enlarged / ENLARGE**2, large)
@@ -95,10 +108,11 @@ def block_sums(sums: NDArray[np.int64], tile_bytes: int, size: int) -> NDArray[n
     """
     share = min(tile_bytes, BLOCK)
     written = sums.reshape(-1)[: -(-size // share)]
-    parts = np.zeros((-(-size // BLOCK), BLOCK // share), np.int64)
-    parts.reshape(-1)[: len(written)] = written
-    blocks = np.zeros((len(parts), 2), np.int64)
-    blocks[:, 0] = np.where(parts, parts, _sums_of_zeros(BLOCK // share)).sum(1)
+    blocks = np.zeros((-(-size // BLOCK), 2), np.int64)
+    for part, zeros in enumerate(_sums_of_zeros(BLOCK // share)):
+        column = written[part :: BLOCK // share]
+        blocks[: len(column), 0] += np.where(column, column, zeros)
+        blocks[len(column) :, 0] += zeros
     return blocks
 
 

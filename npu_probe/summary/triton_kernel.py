@@ -147,6 +147,26 @@ def _bucketed(x, Pattern, first, VECTOR: tl.constexpr):
 
 
 @triton.jit
+def _scramble(z, BITS: tl.constexpr):
+    """`z ^ z >> BITS` with the shift of an unsigned integer."""
+    return z ^ ((z >> BITS) & ((1 << (64 - BITS)) - 1))
+
+
+@triton.jit
+def _draw(PURPOSE: tl.constexpr, n):
+    z = (8 * n + PURPOSE) * GOLDEN
+    return _scramble(_scramble(_scramble(z, 30) * MIX_FIRST, 27) * MIX_SECOND, 31)
+
+
+@triton.jit
+def _page_pattern(page, bucket):
+    """The page's own bucket that goes to this bucket of the sketch, and 1 if it is negated."""
+    middle, signs = bucket ^ (_draw(PAGE_SHUFFLE, page) & 63).to(tl.int32), _draw(PAGE_SIGNS, page)
+    half = tl.where(middle < 32, signs.to(tl.int32), (signs >> 32).to(tl.int32))
+    return middle, (half >> (middle & 31)) & 1
+
+
+@triton.jit
 def _by_thread(x, VECTOR: tl.constexpr):
     """Axis 1 counts the 128 threads of a GPU's program, so a reduction over the others exchanges nothing."""
     return tl.reshape(x, (x.numel // (128 * VECTOR), 128, VECTOR))
@@ -170,7 +190,8 @@ def _square(x):
 
 @triton.jit
 def _summarize_span(
-    X, Longs, Floats, Keys, Pattern, start, length, tiles, size0, size1, size2, stride0, stride1, stride2, stride3,
+    X, Longs, Floats, Keys, Pattern, origin, start, length, tiles,
+    size0, size1, size2, stride0, stride1, stride2, stride3,
     KIND: tl.constexpr, WIDTH: tl.constexpr, REAL: tl.constexpr, RUN: tl.constexpr, STEP: tl.constexpr,
     VECTOR: tl.constexpr,
 ):  # fmt: skip
@@ -246,7 +267,9 @@ def _summarize_span(
             total += _sums(y, VECTOR)
             sketch += _bucketed(y, Pattern, at, VECTOR)
 
-    tl.store(Floats + tl.arange(0, 64), tl.sum(tl.reshape(sketch, (16, 64)), 0))
+    middle, negate = _page_pattern((origin + start) // PAGE, tl.arange(0, 64))
+    buckets = tl.gather(tl.sum(tl.reshape(sketch, (16, 64)), 0), middle, 0)
+    tl.store(Floats + tl.arange(0, 64), tl.where(negate != 0, -buckets, buckets))
     tl.store(Floats + 64, tl.sum(total))
     tl.store(Floats + 65, plain)
     if REAL:
@@ -305,18 +328,6 @@ def _sketch_row(
 
 
 @triton.jit
-def _scramble(z, BITS: tl.constexpr):
-    """`z ^ z >> BITS` with the shift of an unsigned integer."""
-    return z ^ ((z >> BITS) & ((1 << (64 - BITS)) - 1))
-
-
-@triton.jit
-def _draw(PURPOSE: tl.constexpr, n):
-    z = (8 * n + PURPOSE) * GOLDEN
-    return _scramble(_scramble(_scramble(z, 30) * MIX_FIRST, 27) * MIX_SECOND, 31)
-
-
-@triton.jit
 def _sketch_shard(
     X, Out, Pattern, start, length, touched, size0, size1, size2, stride0, stride1, stride2, stride3,
     origin, outer1, outer2, outer3, KIND: tl.constexpr, REAL: tl.constexpr,
@@ -337,8 +348,7 @@ def _sketch_shard(
         begins = origin + at1 * outer1 + at2 * outer2 + at3 * outer3
         row = (begins >> 6) + nth
         in_page = (row & (PAGE_ROWS - 1)).to(tl.int32)
-        page = row // PAGE_ROWS
-        middle = bucket ^ (_draw(PAGE_SHUFFLE, page) & 63).to(tl.int32)
+        middle, negate = _page_pattern(row // PAGE_ROWS, bucket)
         entry = tl.load(Pattern + 64 * in_page + middle).to(tl.int32)
         at0 = (64 * row - begins).to(tl.int32) + (entry & 63)
         inside = (at0 >= 0) & (at0 < size0) & (index < length - done)
@@ -346,9 +356,7 @@ def _sketch_shard(
         x = tl.where(inside, _floats(tl.load(X + offsets), KIND), 0.0)
         if REAL:
             x = tl.where((x > MASK_BELOW) & (x < MASK_ABOVE), x, 0.0)
-        signs = _draw(PAGE_SIGNS, page)
-        half = tl.where(middle < 32, signs.to(tl.int32), (signs >> 32).to(tl.int32))
-        sketch += tl.where(((half >> (middle & 31)) ^ (entry >> 15)) & 1 != 0, -x, x)
+        sketch += tl.where(negate != (entry >> 15) & 1, -x, x)
     tl.store(Out + 8 * tl.arange(0, 8)[:, None] + tl.arange(0, 8)[None, :], tl.sum(sketch, 1))
 
 
@@ -371,7 +379,7 @@ def summarize(
     for span in range(program, tl.cdiv(count, tiles * STEP).to(tl.int32), programs):
         start, at = tl.cast(span, tl.int64) * tiles * STEP, tl.cast(span, tl.int64) * record
         _summarize_span(
-            X, Longs + at, Floats + 2 * at, Keys, Pattern,
+            X, Longs + at, Floats + 2 * at, Keys, Pattern, origin,
             start, tl.minimum(count - start, tiles * STEP).to(tl.int32), tiles,
             size0, size1, size2, stride0, stride1, stride2, stride3, KIND, WIDTH, REAL, RUN, STEP, VECTOR,
         )  # fmt: skip

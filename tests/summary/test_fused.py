@@ -15,6 +15,7 @@ from npu_probe.summary import fused, fused_format, fused_trial, layout, rows
 from npu_probe.summary.constants import Constants, constants_for
 from npu_probe.summary.definition import PAGE
 from npu_probe.summary.measure import Placement
+from npu_probe.summary.model import sketch_vector
 from npu_probe.summary.partials import Partials
 from tests.summary import interpreter
 from tests.summary.support import assert_agree, fused_summary, normal, random_bits, summary_of, with_specials
@@ -85,6 +86,11 @@ def test_a_kernel_that_does_not_build_is_never_launched(monkeypatch, request):
     with pytest.warns(ProbeWarning, match="no libcuda") as caught:
         assert [fused.plan(torch.ones(size), None) for size in (4, 5)] == [None, None]
     assert len(caught) == 1
+
+
+def test_a_placeholder_is_not_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", type(sys)("triton"))
+    assert not fused.is_installed.__wrapped__()
 
 
 def test_an_old_triton_is_not_asked_to_compile_for_cuda(monkeypatch):
@@ -187,7 +193,10 @@ class TestInterpreted:
         dataclasses.replace(launch, programs=1).run(x, out, constants_for(CPU))
         record = out.numpy()[: launch.spans * launch.record.itemsize].view(launch.record)[-1]
         last = x[-6:].flatten()[-(x.numel() - (launch.spans - 1) * span) :]
-        assert (record["total"], record["low"], record["high"]) == (last.sum(), last.min(), last.max())
+        total = fused_format.Totals(*record["sums"][64:]).total
+        assert (total, record["low"], record["high"]) == (last.sum(), last.min(), last.max())
+        placement = Placement((x.numel(),), (x.numel() - len(last),))
+        assert record["sums"][:64].tolist() == sketch_vector(summary_of(last, placement=placement)).tolist()
         hashes = fused_format.block_sums(record["hashes"], launch.variant.STEP, len(last))
         assert Partials(hashes=[hashes]).finish(torch.bits8, len(last)).fingerprint == summary_of(last).fingerprint
 
