@@ -124,7 +124,8 @@ def compare(other_tree, workload, options):
         row = f"{workload:9}{setting:16}{plain * 1e3:9.0f}{added * 1e3:9.0f}{1 + added / plain:7.2f}"
         row += f"{other_added * 1e3:12.0f}{1 + other_added / other_plain:7.2f}{added / other_added:7.2f}"
         if options.msprobe:
-            peer = overhead.run_child("benchmarks.overhead", "msprobe", "--child", "msprobe", workload, setting, 2)
+            child = "--child", "msprobe", workload, setting, "cpu", 2
+            peer = overhead.run_child("benchmarks.overhead", "msprobe", *child)
             row += f"{peer['ratio']:9.2f}"
         print(row, flush=True)
     plain, added = ours.medians(EMPTY)

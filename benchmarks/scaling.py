@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 import npu_probe
-from benchmarks.overhead import llama, training
+from benchmarks.overhead import WORKLOADS, llama, training
 from npu_probe.summary.measure import summarize
 
 
@@ -69,29 +70,17 @@ def growth():
 def launches():
     """Counted on the stand-in device, which runs the operators that a real one would."""
     from tests import fake_npu
+    from tests.recording import device_cost
 
-    log = fake_npu.install()
-    for elements in (1024, 2**20, 2**24):
-        tensor = torch.randn(elements).to("npu")
-        summarize(tensor)
-        log.clear()
-        summarize(tensor)
-        print(f"{elements:>10,} float32 elements on a device: {len(log.launches)} launches")
-    model = llama(4096, 256, 688, 4).to("npu")
-    ids = torch.randint(4096, (4, 128)).to("npu")
-    log.clear()
-    model(input_ids=ids, labels=ids).loss.backward()
-    plain = len(log.launches)
-    for level in ("L0", "mix"):
-        with tempfile.TemporaryDirectory() as folder:
-            model.zero_grad()
-            with npu_probe.capture(model, folder, level=level):
-                log.clear()
-                model(input_ids=ids, labels=ids).loss.backward()
-            calls = npu_probe.load(folder).records()
-            values = {value.id for call in calls for value in (*call.inputs, *call.outputs) if value.norm is not None}
-        added = len(log.launches) - plain
-        print(f"train at {level}: {plain} launches of its own, {added} added, {added / len(values):.1f} for each value")
+    fake_npu.install()
+    model, run = WORKLOADS["train"]("npu")
+    for path, taking in (("operators", contextlib.nullcontext), ("Triton", device_cost.counting_triton)):
+        for level in ("L0", "mix"):
+            with tempfile.TemporaryDirectory() as folder, taking():
+                own, added = device_cost.added_launches(folder, model, run, level=level)
+            print(f"train at {level}, by {path}: {own} launches of its own, {added} added")
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        print(f"scratch memory by operators, {dtype}: {device_cost.most_scratch(dtype) / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from npu_probe.summary import arena, batches, chips, constants, failures, layout, native, operators
+from npu_probe.summary import arena, batches, chips, constants, failures, layout, native, operators, paths
 from npu_probe.summary.batches import Batch, PendingSummary
 from npu_probe.summary.layout import Box
 from npu_probe.summary.model import Summary
@@ -46,6 +46,7 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
 def prepare_for_capture(device: torch.device) -> None:
     """Does what would be illegal inside a graph capture, and waits, because replays run on other streams."""
     constants.constants_for(device)
+    paths.why_no_triton(device)
     getattr(torch, device.type).synchronize(device)
 
 
@@ -59,6 +60,11 @@ def _enqueue(tensor: torch.Tensor, box: Box | None) -> Summary | PendingSummary:
             tray, room = batches.reserve(device, tensor.nbytes)
             tray.data[room].view(bits.dtype).view(bits.shape).copy_(bits)
         return PendingSummary(tray, tensor.nbytes, lambda data: on_host(data[room]))
+    if launch := paths.triton_launch(tensor, box):
+        with batches.lock:
+            tray, room = batches.reserve(device, launch.nbytes)
+            launch.run(tensor, tray.data[room], constants.constants_for(device))
+        return PendingSummary(tray, launch.nbytes, lambda data: launch.finish(data[room]))
     if arena.takes(tensor, box):
         return arena.add(tensor, box, on_host)
     reduction = operators.reduce(tensor, box)

@@ -1,18 +1,29 @@
-"""Row sketches and the best logits, by torch operators that only enqueue. `rows.py` names their fields."""
+"""Row sketches and the best logits, for any device. It only enqueues. `rows.py` names their fields."""
 
 import torch
 import torch.nn.functional as F
 
-from npu_probe.summary import chips, constants, rows
+from npu_probe.summary import chips, constants, paths, rows, streams
+from npu_probe.summary.transfer import Snapshot, snapshot
 
 _CHUNK = 2**22  # elements, which bounds the scratch memory
 _MOST_RANKED_ROWS = 256  # of more, only the last of each sequence keeps its best logits,
 _FEW_BEST = 32  # and only so many, because every row has room for them
 
 
+def enqueue_rows(tensor: torch.Tensor) -> Snapshot:
+    """The sketch of each row, as float32: by one launch of the Triton kernel, or else by operators."""
+    tensor, device = chips.unblocked(tensor), tensor.device
+    launch = None if tensor.is_cpu else paths.triton_launch(tensor, None, rows=True)
+    if launch is None:
+        return snapshot(sketch_rows(tensor))
+    results = torch.empty(launch.nbytes, dtype=torch.uint8, device=device)
+    launch.run(tensor, results, constants.constants_for(device))
+    return Snapshot(results, streams.mark(device), launch.row_sketches)
+
+
 def sketch_rows(tensor: torch.Tensor) -> torch.Tensor:
     """It is no matrix product, because TF32 or HF32 would round that."""
-    tensor = chips.unblocked(tensor)
     if tensor.dim() == 4:
         return torch.cat([sketch_rows(each.flatten(2).flatten(0, 1)) for each in (tensor, tensor.transpose(1, 2))])
     width = tensor.shape[-1]

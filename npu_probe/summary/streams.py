@@ -121,12 +121,6 @@ def aside(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return switch
 
 
-def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Makes it the current device, which is where Triton launches."""
-    runtime = _runtime(device.type)
-    return runtime.device(device) if runtime and runtime.current_device() != device.index else contextlib.nullcontext()
-
-
 @functools.cache
 def can_pin() -> bool:
     try:

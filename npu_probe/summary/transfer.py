@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from npu_probe.summary import chips, layout, native, streams
 from npu_probe.summary.batches import Batch, PendingSummary
@@ -49,6 +51,7 @@ class Snapshot(msgspec.Struct, gc=False, eq=False):
 
     _data: bytearray | torch.Tensor
     _marker: streams.Marker | None = None
+    _finish: Callable[[Bytes], NDArray[Any]] | None = None  # if the device has left the host to work the bytes out
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +59,9 @@ class Snapshot(msgspec.Struct, gc=False, eq=False):
 
     def copy_out(self) -> "Snapshot":
         """Of one taken during a graph capture: what the latest replay has put there."""
-        return self if isinstance(self._data, bytearray) else snapshot(self._data)
+        if isinstance(self._data, bytearray):
+            return self
+        return msgspec.structs.replace(snapshot(self._data), _finish=self._finish)
 
     def wait(self) -> Bytes:
         """Blocks until the bytes have arrived, and returns them as a flat array."""
@@ -65,7 +70,8 @@ class Snapshot(msgspec.Struct, gc=False, eq=False):
         if self._marker is not None:
             self._marker.wait()
         with streams.aside(self._data.device):
-            return self._data.cpu().numpy()
+            data = self._data.cpu().numpy()
+        return data if self._finish is None else self._finish(data).reshape(-1).view(np.uint8)
 
 
 def snapshot(tensor: torch.Tensor) -> Snapshot:

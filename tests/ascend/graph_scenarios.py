@@ -13,7 +13,7 @@ import torch
 
 import npu_probe
 from npu_probe.recording.sources.graphs import source
-from tests.ascend import device_cost, device_faults, on_device, replaying_graph
+from tests.ascend import device_faults, on_device, replaying_graph
 from tests.ascend.on_device import assert_same, graph_of, make, paused
 from tests.fake_npu_queue import Hang
 from tests.support import find, only
@@ -213,7 +213,6 @@ SCENARIOS = [
     a_replay_can_raise_on_nan,
     l2_brackets_the_selected_operators,
     *device_faults.SCENARIOS,
-    *device_cost.SCENARIOS,
 ]
 
 if __name__ == "__main__":

@@ -57,3 +57,8 @@ except npu_probe.ProbeError as error:
     print(error)
 """
     assert "aten.log.default" in run_script(tmp_path, PRELUDE + checks).stdout
+
+
+@pytest.mark.slow
+def test_launches_and_scratch_memory_are_few_and_unseen_writes_still_show(tmp_path):
+    run_script(tmp_path, "import runpy; runpy.run_module('tests.recording.device_cost', run_name='__main__')")

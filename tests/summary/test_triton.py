@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import vendor
+from tests.ascend.real_torchair import wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels only for Linux")]
 
@@ -34,6 +35,11 @@ def test_in_the_interpreter(tmp_path):
     arguments = "pytest", "tests/summary", "-q", "-p", "no:cacheprovider", "-k", selection
     output = run(vendor.triton(), tmp_path, *arguments, TRITON_INTERPRET="1")
     assert int(re.search(r"(\d+) passed", output)[1]) > 100  # a kernel that took nothing would only skip
+
+
+def test_recording_on_the_stand_in(tmp_path):
+    pytest.importorskip("tests.fake_npu")
+    run(vendor.triton(), tmp_path, "tests.ascend.with_triton", str(wheel()), str(tmp_path), TRITON_INTERPRET="1")
 
 
 def test_compiles_for_an_h100(tmp_path):

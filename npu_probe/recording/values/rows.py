@@ -53,7 +53,7 @@ def _sketches(tensor: torch.Tensor) -> Snapshot | None:
     if has_host_memory(tensor) and (data := native.sketch_rows(tensor)) is not None:
         return Snapshot(data)
     with internals.unobserved():
-        return snapshot(row_sketches.sketch_rows(tensor)) if constants.is_ready(tensor.device) else None
+        return row_sketches.enqueue_rows(tensor) if constants.is_ready(tensor.device) else None
 
 
 def add_logits(values: Values, given: Tensors, results: Tensors, ports: list[Port[Known]]) -> None:

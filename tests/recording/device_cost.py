@@ -1,10 +1,12 @@
 """What recording launches and allocates on the stand-in, and which unseen writes still show though it reads less.
 
-They run in the process of `graph_scenarios`.
+Run as a module: it changes its process for good.
 """
 
+import contextlib
 import math
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import npu_probe
+from benchmarks.overhead import WORKLOADS
 from npu_probe.storage import writer
+from npu_probe.summary import fused, paths
 from npu_probe.summary.measure import summarize
+from npu_probe.summary.model import Summary
+from npu_probe.summary.transfer import fetch
 from tests import fake_npu
 from tests.ascend.device_faults import wide
 from tests.cases.workloads import Fn
@@ -39,9 +45,22 @@ def added_launches(folder, model, run, **options):
             return own, count() - own
 
 
-def scratch_bytes(run):
-    """The most device memory that `run` holds at once."""
+@contextlib.contextmanager
+def counting_triton():
+    """Takes the Triton kernel's path, but only counts each launch: its interpreter would need many minutes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paths, "why_no_triton", lambda device: None)
+        patch.setattr(fused, "is_installed", lambda: True)
+        patch.setattr(fused, "_build", lambda *_: None)
+        patch.setattr(fused, "enqueue", lambda *_: log.launches.append("the Triton kernel"))
+        patch.setattr(fused.Launch, "finish", lambda *_: Summary())
+        yield
+
+
+def most_scratch(dtype):
+    """The most device memory that summaries hold at once, in full arenas or for one large tensor."""
     alive, peak = weakref.WeakValueDictionary(), [0]
+    medium, large = (torch.ones(size, dtype=dtype).to("npu") for size in (2**20, 2**23))
 
     def note(func, args, kwargs):
         result = func(*args, **kwargs)
@@ -52,7 +71,8 @@ def scratch_bytes(run):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log, "intercept", note)
-        run()
+        pending = [summarize(tensor) for tensor in [medium] * 6 + [large]]
+    assert fetch(pending)[-1].max == 1
     return peak[0]
 
 
@@ -64,10 +84,15 @@ def a_value_is_summarised_once_between_the_edges_of_modules(folder):
 
 
 def scratch_memory_is_bounded(folder):
-    for dtype in (torch.float32, torch.bfloat16, torch.int64):
-        tensors = [torch.ones(size, dtype=dtype).to("npu") for size in (2**20, 2**23)]
-        for tensor, count in zip(tensors, (6, 1), strict=True):
-            assert tensor.nbytes < scratch_bytes(lambda: [summarize(tensor) for _ in range(count)]) < 256e6  # noqa: B023
+    assert all(2**24 < most_scratch(dtype) < 256e6 for dtype in (torch.float32, torch.bfloat16, torch.int64))
+
+
+def a_training_step_gets_few_launches(folder):
+    model, run = WORKLOADS["train"]("npu")
+    assert added_launches(folder / "operators", model, run)[1] <= 3000
+    with counting_triton():
+        own, added = added_launches(folder / "triton", model, run)
+    assert own < added <= 1300
 
 
 def triple(tensor):
@@ -121,6 +146,12 @@ def an_unseen_write_with_no_sign_is_still_a_finding(folder):
 SCENARIOS = [
     a_value_is_summarised_once_between_the_edges_of_modules,
     scratch_memory_is_bounded,
+    a_training_step_gets_few_launches,
     unseen_writes_show_after_any_sign_of_a_kernel,
     an_unseen_write_with_no_sign_is_still_a_finding,
 ]
+
+if __name__ == "__main__":
+    fake_npu.install()
+    for scenario in SCENARIOS:
+        scenario(Path(scenario.__name__))
