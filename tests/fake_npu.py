@@ -184,6 +184,9 @@ def _cast_format(tensor: NpuTensor, acl_format: int) -> NpuTensor:
 class _Runtime(Runtime, backend_registration._DummyBackendModule):
     """`torch.npu`."""
 
+    def get_rng_state(self, device: Any = None) -> torch.Tensor:
+        return torch.get_rng_state()  # its kernels draw from the CPU's generator
+
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
 

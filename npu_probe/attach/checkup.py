@@ -9,7 +9,11 @@ import json
 import os
 from collections.abc import Callable
 
-MARK = "npu_probe finding: "
+MARK, PLAN = "npu_probe finding: ", "npu_probe checks: "
+
+
+class CheckError(Exception):
+    """A check has found a problem, which the message states."""
 
 
 def _version(name: str) -> str:
@@ -26,7 +30,10 @@ def _summary_path() -> str:
 
     if INSTRUCTION_SET is not None:
         slower = "" if short_path.AVAILABLE else "; recording is slower, because its short path in C was not built"
-        return f"C kernel ({INSTRUCTION_SET}) on the CPU, torch operators on devices{slower}"
+        on_devices = "torch operators"
+        if importlib.util.find_spec("triton") and os.environ.get("NPU_PROBE_TRITON") != "0":
+            on_devices = "Triton, if it passes its trial (see --device),"
+        return f"C kernel ({INSTRUCTION_SET}) on the CPU, {on_devices} on devices{slower}"
     reason = "NPU_PROBE_NATIVE=0" if os.environ.get("NPU_PROBE_NATIVE") == "0" else "the C kernel was not built"
     return f"torch operators, which are slower on the CPU: {reason}"
 
@@ -42,17 +49,21 @@ def _devices() -> str:
     return ", ".join(found)
 
 
-CHECKS: dict[str, Callable[[], str]] = {
-    "torch": lambda: _version("torch"),
-    "summary": _summary_path,
-    "torch_npu": _torch_npu,
-    "devices": _devices,
-}
-
-if __name__ == "__main__":
-    for label, check in CHECKS.items():
+def report(checks: dict[str, Callable[[], str]]) -> bool:
+    """Prints the labels of the checks to come, and then each finding. Returns whether all are fine."""
+    print(f"\n{PLAN}{json.dumps(list(checks))}", flush=True)
+    are_fine = True
+    for label, check in checks.items():
         try:
             finding = label, check(), True
+        except CheckError as error:
+            finding = label, str(error), False
         except Exception as error:
             finding = label, f"{type(error).__name__}: {error}", False
         print(f"\n{MARK}{json.dumps(finding)}", flush=True)
+        are_fine &= finding[2]
+    return are_fine
+
+
+if __name__ == "__main__":
+    report({"torch": lambda: _version("torch"), "summary": _summary_path, "torch_npu": _torch_npu, "devices": _devices})

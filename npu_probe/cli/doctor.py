@@ -21,6 +21,7 @@ from npu_probe.cli.run import holds_dump
 from npu_probe.errors import ConfigError
 
 _PATIENCE = 120  # seconds
+_DEVICE_PATIENCE = 600  # which includes compiling the Triton kernel
 _LIBRARIES = ("numpy", "safetensors", "transformers", "triton", "triton-ascend", "deepspeed", "vllm", "sglang")
 _REMEDY = "Install npu-probe with that Python's pip, or use `npu-probe run`."
 
@@ -32,23 +33,33 @@ class Finding(NamedTuple):
 
 
 @click.command()
+@click.option(
+    "--device",
+    is_flag=False,
+    flag_value="auto",
+    metavar="[NAME]",
+    help="Also record on the first NPU or GPU, or on one such as npu:3, and check the results. About a minute.",
+)
 @click.pass_obj
-def doctor(variable: str | None) -> None:
+def doctor(variable: str | None, device: str | None) -> None:
     """Show versions, devices and hooks, and whether NPU_PROBE would attach. Exits with 1 on a problem."""
     healthy = True
-    for section in (_versions(), _torch(), _hooks(), _variable(variable)):
+    sections = [_versions(), _checked("torch", _PATIENCE, checkup.__name__), _hooks(), _variable(variable)]
+    if device is not None:
+        sections.append(_checked("device", _DEVICE_PATIENCE, "npu_probe.cli.device_checkup", device))
+    for section in sections:
         for label, text, fine in section:
             say(f"{label:<13} {'' if fine else 'PROBLEM: '}{text}", colour=None if fine else "red")
             healthy &= fine
     sys.exit(0 if healthy else 1)
 
 
-def _python(*command: str, **variables: str) -> tuple[str, str]:
+def _python(*command: str, variables: dict[str, str], patience: int = _PATIENCE) -> tuple[str, str]:
     """What the process printed, and how it ended."""
     try:
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, timeout=patience)
     except subprocess.TimeoutExpired as error:
-        return (error.stdout or b"").decode(errors="replace"), f"hung for {_PATIENCE} s"
+        return (error.stdout or b"").decode(errors="replace"), f"hung for {patience} s"
     except OSError as error:
         return "", f"did not start ({error.strerror})"
     last_words = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
@@ -62,12 +73,19 @@ def _versions() -> Iterator[Finding]:
     yield Finding("libraries", ", ".join(installed))
 
 
-def _torch() -> Iterator[Finding]:
+def _checked(first_label: str, patience: int, *module_and_arguments: str) -> Iterator[Finding]:
+    """The findings of a module that calls `checkup.report`."""
     # torch would load torch_npu by itself, and a fault of that would look like torch's.
-    output, ending = _python(sys.executable, "-m", checkup.__name__, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-    lines = [line.removeprefix(checkup.MARK) for line in output.splitlines() if line.startswith(checkup.MARK)]
-    yield from (Finding(*json.loads(line)) for line in lines)
-    for index, label in enumerate(list(checkup.CHECKS)[len(lines) :]):
+    command = sys.executable, "-m", *module_and_arguments
+    output, ending = _python(*command, variables={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, patience=patience)
+    to_come = [first_label]
+    for line in output.splitlines():
+        if line.startswith(checkup.PLAN):
+            to_come = json.loads(line.removeprefix(checkup.PLAN))
+        elif line.startswith(checkup.MARK):
+            yield Finding(*json.loads(line.removeprefix(checkup.MARK)))
+            to_come = to_come[1:]
+    for index, label in enumerate(to_come):
         yield Finding(label, "not checked" if index else f"the process that checked it {ending}", False)
 
 
@@ -77,7 +95,8 @@ def _hooks() -> Iterator[Finding]:
     if on_path and Path(on_path).parent != Path(sys.executable).parent:
         pythons["on PATH"] = on_path
     for label, python in pythons.items():
-        output, _ = _python(python, "-c", "import sys; print('npu_probe' in sys.modules)", **{VARIABLE: "unused"})
+        code = "import sys; print('npu_probe' in sys.modules)"
+        output, _ = _python(python, "-c", code, variables={VARIABLE: "unused"})
         if output.split()[-1:] == ["True"]:
             yield Finding(label, f"npu_probe.pth is in effect for {python}")
         else:
