@@ -1,6 +1,6 @@
 """Plots the share of small faults that are placed first against their size, for free runs and for following.
 
-    python -m benchmarks.sensitivity docs/sensitivity.svg [--sites N] [--keep FOLDER]
+    python -m benchmarks.sensitivity docs/images/sensitivity.svg [--sites N] [--keep FOLDER]
 
 The faults are noise in one module's result or gradient, in the sweep's four small models at L0, in bfloat16 against
 float32. It needs matplotlib.

@@ -1,4 +1,4 @@
-"""One small model as it was trained, as a serving engine would write it, and quantised, for docs/guide.md."""
+"""One small model as it was trained, as a serving engine would write it, and quantised, for docs/guide/symptoms.md."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""A small training run with a bug to choose, for docs/guide.md. It knows nothing of npu_probe."""
+"""A small training run with a bug to choose, for docs/guide/symptoms.md. It knows nothing of npu_probe."""
 
 import argparse
 import ctypes

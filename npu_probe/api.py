@@ -26,7 +26,8 @@ def compare(target: Subject, reference: Subject | None = None, **options: Any) -
         npu_probe.compare(model, inputs=(x,))  # against a float32 copy on the CPU
 
     Modules and functions are given `inputs`, or handed to `run`, and left as they were. The reference follows the
-    target unless `follow=False`, and the dumps are kept only in a `dump_path`. docs/compare.md has all the options.
+    target unless `follow=False`, and the dumps are kept only in a `dump_path`.
+    docs/reference/compare.md has all the options.
     """
     is_kept = not callable(target) or options.get("dump_path")
     with _dumps(target, reference, options) as dumps:

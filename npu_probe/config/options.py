@@ -51,7 +51,7 @@ _KIND_OF_OPTION = {
 
 @dataclass(frozen=True)
 class TorchairDump:
-    """What torchair or npugraph_ex is to dump. docs/torchair.md explains each option."""
+    """What torchair or npugraph_ex is to dump. docs/reference/torchair.md explains each option."""
 
     dump: str = _option(parse.choice("ge", "fx", "aclgraph"))
     dump_mode: str = _option(parse.choice("all", "input", "output"), "all")
@@ -77,7 +77,7 @@ def make_torchair_dump(section: object, where: str = " in the section `torchair`
 
 @dataclass(frozen=True)
 class MonitorOptions:
-    """docs/monitor.md explains each option."""
+    """docs/reference/monitor.md explains each option."""
 
     interval: int = _option(parse.positive, 1)
     quantities: tuple[str, ...] = _option(_quantities, DEFAULT_QUANTITIES)
@@ -100,7 +100,7 @@ def _monitor(section: object) -> MonitorOptions | None:
 
 @dataclass(frozen=True)
 class WatchRule:
-    """docs/targeted.md explains each option."""
+    """docs/reference/targeted.md explains each option."""
 
     parameter: str | None = _option(parse.glob, None)
     output_of: str | None = _option(parse.glob, None)
@@ -123,7 +123,7 @@ def _watch_rules(entries: object) -> tuple[WatchRule, ...]:
 
 @dataclass(frozen=True)
 class Config:
-    """docs/configuration.md explains each option."""
+    """docs/reference/configuration.md explains each option."""
 
     dump_path: Path = _option(parse.folder)
     level: str = _option(parse.choice("mix", "L0", "L1", "L2", "debug"), "mix")

@@ -1,4 +1,7 @@
-"""Decides whether a step deserves an alert, and which parameter went wrong first. docs/monitor.md gives the rules."""
+"""Decides whether a step deserves an alert, and which parameter went wrong first.
+
+docs/reference/monitor.md gives the rules.
+"""
 
 import math
 import statistics

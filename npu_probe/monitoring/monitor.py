@@ -259,7 +259,7 @@ def monitor(
             train()
 
     `model` is a module or a list of them. `on_alert` is called with each alert, and may raise to stop the run.
-    docs/monitor.md lists the options and the frameworks.
+    docs/reference/monitor.md lists the options and the frameworks.
     """
     if (models := as_models(model)) is None:
         raise ConfigError("`model` cannot be None, because it gives the parameters their names.")

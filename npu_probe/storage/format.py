@@ -1,4 +1,4 @@
-"""The lines and files of a dump. docs/format.md is the definition; a change here is a change there."""
+"""The lines and files of a dump. docs/internals/format.md is the definition; a change here is a change there."""
 
 import math
 from typing import Any, Generic, TypeVar

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import npu_probe
 from tests.cases.workloads import SLOW, WORKLOADS, first_difference, mlp, train
 
-# Under any dispatch mode, torch computes these by another formula. docs/usage.md lists them.
+# Under any dispatch mode, torch computes these by another formula. docs/reference/recording.md lists them.
 OTHER_FORMULA = {"prod", "svdvals_no_grad", "eigvalsh_no_grad"} | ({"cumprod"} if torch.__version__ < "2.13" else set())
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in WORKLOADS]
 

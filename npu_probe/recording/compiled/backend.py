@@ -41,7 +41,7 @@ class CompiledProbe(Probe):
 def backend(
     graph: fx.GraphModule, inputs: list[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """docs/compile.md lists the options."""
+    """docs/reference/graphs.md lists the options."""
     options = dict(options or {})
     valid = [*_OWN_OPTIONS, *(option.name for option in dataclasses.fields(Config))]
     for name in options.keys() - valid:

@@ -1,1 +1,1 @@
-"""Values from NPUGraph and CUDAGraph replays, where no Python hook runs. docs/device_graphs.md describes it."""
+"""Values from NPUGraph and CUDAGraph replays, where no Python hook runs. See docs/reference/graphs.md."""
