@@ -143,7 +143,7 @@ def _located(culprit: Culprit, links: Sequence[Link], cutter: Cutter, tolerance:
         return culprit
     rounded = thresholds.WEIGHT_MARGIN * _rounding({each.line.dtype for each in pairs[0]})
     where = locate(apart, 0.0 if tolerance.exact else tolerance.rtol or rounded)
-    return replace(culprit, where=where, tensor=culprit.name) if where else culprit
+    return replace(culprit, where=where, tensor=culprit.name, tensor_call=culprit.name) if where else culprit
 
 
 def _judged(link: Link, cutter: Cutter, tolerance: Tolerance, odd: str | None) -> TensorPair:

@@ -44,7 +44,8 @@ class Culprit:
     sequence: int | None = None  # of the first wrong token, as the target has its sequences in order
     position: int | None = None  # of that token in its sequence, without padding
     where: tuple[Extent, ...] | None = None  # for each dimension of `tensor`; None if the dumps do not tell
-    tensor: str | None = None  # a parameter, or a value's path, with its call if that is another one
+    tensor: str | None = None  # the name of a parameter, or the path of an input or a result
+    tensor_call: str | None = None  # the name of the call that has it, which may be a later one
 
 
 def culprit_at(record: Record, cause: str, detail: str, error: float = math.inf) -> Culprit:

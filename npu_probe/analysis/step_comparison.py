@@ -14,7 +14,7 @@ from npu_probe.analysis.align.view import View
 from npu_probe.analysis.explain import gaps
 from npu_probe.analysis.explain.across_ranks import Arising, arisings
 from npu_probe.analysis.explain.by_token import token_scores, with_position
-from npu_probe.analysis.explain.coverage import count_coverage
+from npu_probe.analysis.explain.coverage import Counted, count_coverage
 from npu_probe.analysis.explain.culprits import Explainer
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.explain.origins import origins
@@ -79,6 +79,7 @@ class ComparedStep(NamedTuple):
     judgement: Judgement
     result: StepResult
     drift: Drift  # for the next step
+    uncovered: set[Record]  # the calls that were neither judged nor covered
 
 
 def compare_step(
@@ -110,7 +111,8 @@ def compare_step(
     is_merged = any(view.assemblies for view in measured.views)
     culprits = on_ranks(facts, culprits) if is_merged else culprits
     drift.flip = explainer.explain(judgement.flips[0]) if judgement.flips else None
-    result = _summary(measured, judgement)
+    counted = count_coverage(measured, judgement)
+    result = _summary(measured, judgement, counted)
     result.accepted, result.map, drift.links = accepted, matched.names, matched.links
     if measured.following is not None:
         result.follower, result.choices = (
@@ -125,7 +127,7 @@ def compare_step(
     result.arisings = [Arising((0, 0, 0), False, False)] * len(result.culprits if is_merged else first)
     result.arisings += [] if is_merged else arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
-    return ComparedStep(measured, judgement, result, drift)
+    return ComparedStep(measured, judgement, result, drift, counted.uncovered)
 
 
 def _accept(judgement: Judgement, explainer: Explainer, patterns: tuple[str, ...]) -> list[Culprit]:
@@ -140,9 +142,9 @@ def _accept(judgement: Judgement, explainer: Explainer, patterns: tuple[str, ...
     return accepted
 
 
-def _summary(measured: Measured, judgement: Judgement) -> StepResult:
+def _summary(measured: Measured, judgement: Judgement, counted: Counted) -> StepResult:
     views = measured.views
-    coverage, unchecked = count_coverage(measured, judgement)
+    coverage, unchecked, _ = counted
     result = StepResult(measured.target.header.rank or 0, coverage=coverage, unit=measured.precision.unit)
     outcomes = (*(o for key, o in judgement.outcomes.items() if all(key)), *judgement.plain.values())
     result.added = judgement.added

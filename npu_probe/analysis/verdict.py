@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from npu_probe.analysis.checkpoints import CheckpointComparison
-    from npu_probe.analysis.result import Comparison, Coverage, Culprit, Extent, Resolution
+    from npu_probe.analysis.result import Comparison, Coverage, Culprit, Extent, LogProbabilities, Resolution
 
 _MOST_OTHERS, _MOST_FOLLOWED = 4, 15  # lines after the first culprit
 _MOST_RANKED = 20
@@ -37,9 +37,8 @@ def format_result(result: Comparison) -> str:
         lines.append(f"  also      {rest} more; --json lists them all")
     if result.coverage.total:
         lines.append(f"  paired    {coverage_text(result.coverage)}")
-    if (scores := result.logprobs) is not None:
-        sizes = f"{format_error(scores.mean)} on average and {format_error(scores.max)} at most"
-        lines.append(f"  logprobs  differ by {sizes}, over {len(scores.tokens):,} tokens")
+    if result.logprobs is not None:
+        lines.append(f"  logprobs  {logprobs_text(result.logprobs)}")
     if not result.culprits and (resolved := resolution_text(result.resolution)):
         lines.append(f"  may miss  {resolved}")
     lines += [f"  gap       {gap}" for gap in result.gaps]
@@ -72,7 +71,7 @@ def format_checkpoints(result: CheckpointComparison) -> str:
         facts = ", ".join(filter(None, (format_error(members[0][1]) * (0 < members[0][1] < math.inf), detail)))
         lines += [f"  {label:9} {what}{': ' * bool(facts)}{facts}"] * (shown[label] <= _MOST_FOLLOWED)
     lines += [f"  {label:9} more; --json lists them all" for label, count in shown.items() if count > _MOST_FOLLOWED]
-    lines += [f"  where     {where_text(each.where, each.tensor)}" for each in result.culprits[:1] if each.where]
+    lines += [f"  where     {where_text(each)}" for each in result.culprits[:1] if each.where]
     lines.append(f"  paired    {result.coverage.paired:,} of {result.coverage.total:,} tensors in the two checkpoints")
     return "\n".join(
         [*lines, *(f"  gap       {gap}" for gap in result.gaps), *(f"  note      {n}" for n in result.notes)]
@@ -123,6 +122,11 @@ def coverage_text(coverage: Coverage) -> str:
     return f"{counts}; {math.floor(coverage.fraction * 1000) / 10:g}% judged or covered"
 
 
+def logprobs_text(scores: LogProbabilities) -> str:
+    sizes = f"{format_error(scores.mean)} on average and {format_error(scores.max)} at most"
+    return f"differ by {sizes}, over {len(scores.tokens):,} tokens"
+
+
 def resolution_text(resolution: Resolution) -> str:
     """What a comparison could have missed. Empty if that is not known."""
     if not resolution.where:
@@ -131,14 +135,20 @@ def resolution_text(resolution: Resolution) -> str:
     return f"{_share(resolution.typical)} in a typical module; at worst {phases}; weakest in {resolution.where}"
 
 
-def where_text(where: tuple[Extent, ...], tensor: str | None = None) -> str:
-    """Such as "dim 2: 61-63 of 64, in output [2, 8, 64, 8]". Dimensions that are wrong throughout are left out."""
+def where_text(culprit: Culprit) -> str:
+    """Such as "dim 2: 61-63 of 64, in `output` [2, 8, 64, 8]". Empty if the dumps do not tell."""
+    if not culprit.where:
+        return ""
+    sizes = ", ".join(str(each.size) if each.name.startswith("dim") else each.name for each in culprit.where)
+    owner = f" of {culprit.tensor_call}" * (culprit.tensor_call != culprit.name)
+    return ranges_text(culprit.where, f", in `{culprit.tensor}` [{sizes}]{owner}")
+
+
+def ranges_text(where: tuple[Extent, ...], tensor: str = "") -> str:
+    """Dimensions that are wrong throughout are left out."""
     text = "; ".join(f"{each.name}: {_ranges(each)} of {each.size}" for each in where if each.is_part) or "all over"
-    if tensor is not None:
-        sizes = (str(each.size) if each.name.startswith("dim") else each.name for each in where)
-        text += f", in {tensor} [{', '.join(sizes)}]"
     unknown = [each.name for each in where if each.ranges is None and each.size > 1]
-    return text + f"; not known along {' and '.join(unknown)}" * bool(unknown)
+    return text + tensor + f"; not known along {' and '.join(unknown)}" * bool(unknown)
 
 
 def _ranges(extent: Extent) -> str:
@@ -178,6 +188,6 @@ def _describe(culprit: Culprit) -> list[str]:
             f"  token     position {culprit.position} of sequence {culprit.sequence} is the first that is wrong"
         )
     if culprit.where:
-        lines.append(f"  where     {where_text(culprit.where, culprit.tensor)}")
+        lines.append(f"  where     {where_text(culprit)}")
     lines.append(f"  error     {format_error(culprit.input_error)} in, {format_error(culprit.error)} out (relative L2)")
     return [*lines, f"  cause     {culprit.detail}"]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import shutil
 import tempfile
 from html import escape
@@ -10,25 +11,38 @@ from string import Template
 from typing import Any, BinaryIO
 
 import npu_probe
+from npu_probe.analysis.align.view import view_of
 from npu_probe.analysis.choice import Wanted, chosen
 from npu_probe.analysis.comparison import Progress, carry_out, carry_out_monitored
 from npu_probe.analysis.plan import Dump, make_plan
-from npu_probe.analysis.result import Comparison
-from npu_probe.analysis.single.nan import find_nonfinite
+from npu_probe.analysis.result import Comparison, Culprit
+from npu_probe.analysis.single.nan import find_nonfinite, intended_calls
 from npu_probe.analysis.tables.files import File, output_file
-from npu_probe.analysis.verdict import coverage_text, headline, resolution_text
+from npu_probe.analysis.verdict import coverage_text, headline, logprobs_text, resolution_text
 from npu_probe.collector import collector_paused
 from npu_probe.interop.loading import load
 from npu_probe.report import monitored
-from npu_probe.report import parts as limits
-from npu_probe.report.banner import Verdict, banner, culprit_findings, remarks
-from npu_probe.report.parts import Parts
+from npu_probe.report.banner import Verdict, banner, culprit_findings, nan_path, remarks
+from npu_probe.report.parts import Link, Parts
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
 
-_CALLS: tuple[str, ...] = ("calls.html", "shared.js", "plot.js", "tree.js", "call.js", "main.js")
-_TRENDS: tuple[str, ...] = ("trends.html", "shared.js", "series.js", "charts.js", "trends.js")
-_TONES = {"diverged": "bad", "nonfinite": "bad", "alert": "bad", "inconclusive": "unsure"}
+_SHARED = ("shared.js", "address.js")
+_CALLS: tuple[str, ...] = (
+    "calls.html",
+    *_SHARED,
+    "plot.js",
+    "tree.js",
+    "maps.js",
+    "call.js",
+    "tokens.js",
+    "tables.js",
+    "main.js",
+)
+_TRENDS: tuple[str, ...] = ("trends.html", *_SHARED, "series.js", "charts.js", "trends.js")
+# Only a verdict that is known to be a pass is green.
+_TONES = dict.fromkeys(("identical", "rounding", "clean", "quiet"), "good")
+_TONES |= dict.fromkeys(("diverged", "nonfinite", "alert"), "bad")
 
 
 def write_comparison(
@@ -44,9 +58,11 @@ def write_comparison(
         else:
             parts = Parts(data)
             result = carry_out(plan, [parts], progress=progress)
-            parts.finish(result.culprits, compared=True)
+            parts.finish(result.culprits, result=result, is_merged=plan.choice.merges)
             view, notes = _CALLS, _limits(parts, sum(map(len, plan.choice.steps.values())))
         facts = [("Paired", coverage_text(result.coverage))] if result.coverage.total else []
+        if result.logprobs is not None:
+            facts.append(("Logprobs", logprobs_text(result.logprobs)))
         if not result.culprits and (resolved := resolution_text(result.resolution)):
             facts.append(("May miss", resolved))
         facts += remarks(result.gaps, [*result.notes, *notes])
@@ -71,12 +87,15 @@ def _write_calls(data: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verd
     shown_ranks = chosen(run.ranks, ranks, "ranks", "the dump")
     places = sorted((step, rank) for rank in shown_ranks for step in run.steps_of(rank) if step in wanted)
     found, parts = find_nonfinite(run), Parts(data)
-    for step, rank in sorted({*places, *((each.step, each.rank) for each in found.culprits)}):
-        origins = {each.name for each in found.culprits if (each.step, each.rank) == (step, rank)}
-        if origins or parts.wants_more:
+    path = [_link_on_path(found.culprits[0], name) for name in found.path]
+    needed = {*((each.step, each.rank) for each in found.culprits), *(link[:2] for link in path)}
+    for step, rank in sorted({*places, *needed}):
+        if (step, rank) in needed or parts.wants_more:
             with collector_paused():
-                parts.add_alone(step, rank, run.records(step, rank), origins)
-    parts.finish(found.culprits, compared=False)
+                view = view_of(run, step, rank)
+                origins = [each for each in found.culprits if (each.step, each.rank) == (step, rank)]
+                parts.add_alone(step, rank, view.records, intended_calls(view), origins)
+    parts.finish(found.culprits, path)
     if found.culprits:
         first = found.culprits[0]
         when = f"{first.phase}, step {first.step}, rank {first.rank}"
@@ -86,7 +105,19 @@ def _write_calls(data: BinaryIO, run: Run, steps: Wanted, ranks: Wanted) -> Verd
     else:
         text = "no NaN or Inf reaches a result. With no reference, nothing else was judged"
     facts = remarks(found.gaps, [*found.notes, *run.warnings, *_limits(parts, len(places))])
-    return Verdict(found.verdict, text, culprit_findings(found.culprits, compared=False), facts)
+    return Verdict(
+        found.verdict,
+        text,
+        culprit_findings(found.culprits, compared=False),
+        facts,
+        nan_path(found.path, len(found.culprits)),
+    )
+
+
+def _link_on_path(origin: Culprit, name: str) -> Link:
+    """A call on another rank than the origin's has that rank before its name."""
+    other = re.fullmatch(r"rank (\d+): (.*)", name, re.S)
+    return Link(origin.step, int(other[1]), other[2]) if other else Link(origin.step, origin.rank, name)
 
 
 def _limits(parts: Parts, places: int) -> list[str]:
@@ -94,7 +125,7 @@ def _limits(parts: Parts, places: int) -> list[str]:
     if len(parts.places) < places and not parts.wants_more:
         notes.append(f"This page shows {len(parts.places):,} of {places:,} steps. Choose others with --steps, --ranks.")
     if parts.short_of_pictures:
-        notes.append(f"Only culprits and the first {limits.MOST_PICTURES:,} tensors are drawn. Choose fewer --steps.")
+        notes.append("Only culprits and the first tensors are drawn. Choose fewer --steps.")
     return notes
 
 
@@ -103,7 +134,7 @@ def _write_page(file: BinaryIO, verdict: Verdict, runs: dict[str, Run], view: tu
     script = "\n".join(scripts)
     fields = {
         "title": escape(f"{verdict.word.upper()}: {verdict.headline}"),
-        "tone": _TONES.get(verdict.word, "good"),
+        "tone": _TONES.get(verdict.word, "unsure"),
         "style": _asset("report.css"),
         "verdict": banner(verdict),
         "explorer": explorer,

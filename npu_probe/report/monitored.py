@@ -15,7 +15,7 @@ from npu_probe.collector import collector_paused
 from npu_probe.config import ALERTS
 from npu_probe.report import trends as folding
 from npu_probe.report.banner import Verdict, alert_finding, remarks
-from npu_probe.report.parts import write_index, write_packed
+from npu_probe.report.packing import write_index, write_packed
 from npu_probe.report.trends import NEVER, WHOLE, Buckets, Series, Trends
 from npu_probe.storage.format import HISTOGRAM_BINS, HISTOGRAM_LIMIT
 from npu_probe.storage.merging import Tables

@@ -107,7 +107,7 @@ def test_ranges(compare, case):
     bug, expected = CASES[case]
     result = compare(bug)
     assert parts(result) == expected
-    assert ("where     all over, in output" in str(result)) == (not expected)
+    assert ("where     all over, in `output`" in str(result)) == (not expected)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -174,7 +174,7 @@ def test_a_fused_weight_counts_by_the_rows_that_the_target_has(record):
     ]
     result = npu_probe.compare(*dumps)
     assert parts(result) == {"dim 0": ((70, 71), (100, 100))}
-    assert "in decoder.blocks.1.attn.qkv_proj.weight [128, 64]" in str(result)
+    assert "in `decoder.blocks.1.attn.qkv_proj.weight` [128, 64]" in str(result)
     assert parts(npu_probe.compare(*dumps[::-1])) == {"dim 0": ((6, 7),)}
 
 
@@ -206,7 +206,7 @@ def test_nan_says_where_in_a_single_run(record):
     model, x = Apply(torch.log), torch.ones(4, 100)
     x[2, 40:50] = -1
     output = invoke("nan", record(model, lambda: model(x), task="tensor").path).output
-    assert "where     dim 0: 2 of 4; dim 1: 40-49 of 100, in output [4, 100]" in output
+    assert "where     dim 0: 2 of 4; dim 1: 40-49 of 100, in `output` [4, 100]" in output
     assert "where" not in invoke("nan", record(model, lambda: model(x)).path).output
 
 
@@ -214,4 +214,4 @@ def test_checkpoints_say_where(tmp_path):
     weight, files = torch.randn(64, 32), [tmp_path / f"{name}.safetensors" for name in "ab"]
     save_file({"head.weight": at(slice(8, 16))(weight).bfloat16()}, files[0])
     save_file({"head.weight": weight}, files[1])
-    assert "where     dim 0: 8-15 of 64, in head.weight [64, 32]" in str(npu_probe.compare(*files))
+    assert "where     dim 0: 8-15 of 64, in `head.weight` [64, 32]" in str(npu_probe.compare(*files))

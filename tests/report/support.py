@@ -38,3 +38,9 @@ def dump(folder, model, seeds=(0,), **options):
 
 def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def report(folder, *arguments):
+    done = invoke("report", *arguments, "-o", folder / "new" / "report.html")
+    assert done.exit_code == 0, done.output
+    return folder / "new" / "report.html"

@@ -9,22 +9,16 @@ from playwright.sync_api import expect
 
 import npu_probe
 from npu_probe.report import parts
-from tests.report.support import AWKWARD, dump, invoke, model_of
+from tests.report.support import AWKWARD, dump, invoke, model_of, report
 from tests.support import only
 
 RED_PIXELS = """canvas => {
     const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height), found = [];
     for (let at = 0; at < data.length; at += 4)
-        if (data[at] > 200 && data[at + 1] < 60 && data[at + 3] > 200)
+        if (data[at] > 180 && data[at + 1] < 60 && data[at + 3] > 200)
             found.push([(at / 4) % canvas.width, Math.floor(at / 4 / canvas.width)]);
     return found;
 }"""
-
-
-def report(folder, *arguments):
-    done = invoke("report", *arguments, "-o", folder / "new" / "report.html")
-    assert done.exit_code == 0, done.output
-    return folder / "new" / "report.html"
 
 
 def wrong_in_column_5(x):
@@ -40,13 +34,14 @@ def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     culprit = "blocks.2.mlp.1:aten.mul.Tensor:forward"
     expect(page.locator("#verdict")).to_contain_text(re.compile(r"diverged.*blocks\.2\.mlp\.1.*aten\.gelu", re.S))
     expect(title).to_have_text(culprit)
+    page.locator("#verdict a").click()
     expect(picked).to_be_in_viewport()
     expect(page.locator("#call")).to_contain_text(re.compile(r"torch\.sigmoid.*model\.py:\d+.*other=1\.702", re.S))
     expect(page.locator("#legend")).to_contain_text("rounding")
 
-    page.locator(".links", has_text="Read by").locator("button", has_text="sigmoid").click()
+    page.locator(".links", has_text="Read by").locator("a", has_text="sigmoid").click()
     expect(picked).to_contain_text("sigmoid")
-    page.locator(".links", has_text="Made by").locator("button").first.click()
+    page.locator(".links", has_text="Made by").locator("a").first.click()
     expect(title).to_have_text(culprit)
 
     page.fill("#search", "GELU blocks.3 backward")
@@ -59,13 +54,15 @@ def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     x, y = sorted(plot.evaluate(RED_PIXELS))[20]  # the fault shows again in backward
     plot.click(position={"x": x, "y": y})
     expect(title).to_have_text(culprit)
+    expect(page.locator("#count")).to_contain_text("without the selected one")
+    page.fill("#search", "")
     expect(picked).to_be_in_viewport()
     plot.drag_to(plot, source_position={"x": x - 40, "y": 60}, target_position={"x": x + 40, "y": 60})
     assert sorted(plot.evaluate(RED_PIXELS))[20][0] > x + 100
     expect(page.locator("#unzoom")).to_be_visible()
 
 
-def test_names_stay_text_and_the_map_shows_where_tensors_differ(tmp_path, visit, monkeypatch):
+def test_names_stay_text_and_a_culprit_is_always_drawn(tmp_path, visit, monkeypatch):
     monkeypatch.setattr(parts, "MOST_PICTURES", 0)  # a culprit gets its pictures all the same
     names = AWKWARD[1], AWKWARD[0], *AWKWARD[2:]
     target = dump(tmp_path / "<i>", model_of(wrong_in_column_5, names), task="tensor", level="L0")
@@ -76,7 +73,7 @@ def test_names_stay_text_and_the_map_shows_where_tensors_differ(tmp_path, visit,
     assert AWKWARD[0] in page.title() and str(target) in page.inner_text("footer")
     assert all(name in page.inner_text("#tree") for name in AWKWARD) and not page.locator("img, r, footer i").count()
     expect(page.locator("canvas.histogram")).to_have_count(2)
-    assert page.locator("canvas.map").evaluate(RED_PIXELS) == [[5, row] for row in range(4)]
+    expect(page.locator(".where")).to_contain_text("dim 1: 5 of 8")
     expect(page.locator("#call")).to_contain_text("87.5% equal")
     expect(page.locator("#verdict")).to_contain_text("Only culprits")
 
@@ -85,7 +82,7 @@ def test_one_dump_shows_its_norms_and_where_nan_begins(tmp_path, visit):
     page = visit(report(tmp_path, dump(tmp_path / "bad", model_of(torch.log), task="tensor")))
     expect(page.locator("h1")).to_contain_text("NaN or Inf begins in middle")
     expect(page.locator("#call h2")).to_contain_text("aten.log")
-    expect(page.locator("#call")).to_contain_text("Where it is NaN or Inf")
+    expect(page.locator("#call")).to_contain_text("Where it is NaN")
     page.check("#only-marked")
     expect(page.locator("#count")).to_contain_text(" of ")
 

@@ -15,8 +15,7 @@ from npu_probe.report import monitored as page_data
 from npu_probe.report import trends
 from tests.distributed.conftest import launch
 from tests.monitoring.training import loss_of, metrics, mlp, monitored, train
-from tests.report.support import AWKWARD, invoke
-from tests.report.test_page import report
+from tests.report.support import AWKWARD, invoke, report
 from tests.support import needs_fsdp_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")
@@ -85,7 +84,7 @@ def test_it_opens_at_the_first_alert_and_can_be_explored(tmp_path, faulty, visit
     expect(page.locator("#count")).to_have_text("1 of 6 rows")
     page.locator("#filter").fill("no such name")
     expect(page.locator("#count")).to_have_text("0 of 6 rows")
-    page.locator("[data-culprit]", has_text="0.bias:grad").click()
+    page.locator("[data-link]", has_text="0.bias:grad").click()
     expect(title).to_have_text(f"0.bias:grad, step {NAN}")
     expect(page.locator("#count")).to_have_text("6 of 6 rows")
 
@@ -199,7 +198,7 @@ def test_names_stay_text(tmp_path, visit):
 
     model = nn.Sequential(OrderedDict(zip(AWKWARD, [nn.Linear(7, 3), *(nn.Linear(3, 3) for _ in "abc")], strict=True)))
     page = visit(report(tmp_path, run_of(tmp_path / "run", model, tamper=tamper).path))
-    for place in ("h1", "[data-culprit]", "#picked h2", "#lines-key"):
+    for place in ("h1", "[data-link]", "#picked h2", "#lines-key"):
         expect(page.locator(place)).to_contain_text(AWKWARD[0])
     for name in AWKWARD:
         expect(hover(page, f"{name}.weight", 0)).to_contain_text(name)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from npu_probe.analysis import calls
 from npu_probe.analysis.judge.last_uses import last_views, last_writes, shows_all
@@ -17,6 +18,14 @@ from npu_probe.storage.records import Content, Record
 _SEVERITY = {Kind.EQUAL: 0, Kind.WITHIN: 1, Kind.UNCHECKED: 2, Kind.OVER: 3}
 _UNREAD = (*calls.HOLDS_NO_DATA, fmt.DEFERRED)
 NO_DATA = Outcome(Kind.UNCHECKED, "it gives nothing to compare")
+
+
+class Counted(NamedTuple):
+    """The coverage of one step."""
+
+    coverage: Coverage
+    examples: list[tuple[int, Record]]  # the first calls that stand in the way of a pass, each with its side
+    uncovered: set[Record]  # all those, and the ones that a compiled dump cannot hold
 
 
 def call_outcome(pair: Pair, judgement: Judgement) -> Outcome:
@@ -49,8 +58,8 @@ def _rank(outcome: Outcome) -> tuple[int, float]:
     return _SEVERITY[outcome.kind], outcome.error / outcome.allowed if 0 < outcome.allowed < math.inf else 0.0
 
 
-def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, list[tuple[int, Record]]]:
-    """The counts over both runs, and the first calls that are neither judged nor covered, each with its side."""
+def count_coverage(measured: Measured, judgement: Judgement) -> Counted:
+    """The counts over both runs, and the calls that are neither judged nor covered."""
     pairs = measured.pairing.pairs.values()
     outcomes = [(pair, call_outcome(pair, judgement)) for pair in pairs]
     compared = [pair for pair, outcome in outcomes if outcome.kind is not Kind.UNCHECKED]
@@ -58,7 +67,7 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
     checked = {
         each for key, outcome in judgement.outcomes.items() if outcome.kind is not Kind.UNCHECKED for each in key
     }
-    coverage, examples = Coverage(), []
+    coverage, examples, uncovered = Coverage(), [], set[Record]()
     for side, view in enumerate(measured.views):
         paired, judged, viewing = (
             {(pair.target, pair.reference)[side] for pair in group} for group in (pairs, compared, idle)
@@ -81,7 +90,8 @@ def count_coverage(measured: Measured, judgement: Judgement) -> tuple[Coverage, 
         names = [[f"{record.name} (step {record.step})" for record in group[:3]] for group in (unchecked, [*unseen])]
         coverage.add(Coverage(total, len(paired), own, covered, names[0], len(unseen), names[1]))
         examples += [(side, record) for record in unchecked[:3]]
-    return coverage, examples
+        uncovered.update(unchecked, unseen)
+    return Counted(coverage, examples, uncovered)
 
 
 def _gives_nothing(pair: Pair) -> bool:

@@ -91,12 +91,13 @@ def between(
 
 
 def nonfinite(content: Content) -> Differences | None:
-    """For a single run: its NaN and Inf, as if the other run had finite numbers there."""
+    """For a single run: its NaN, or if it has none its Inf, as if the other run had finite numbers there."""
     saved, shape = readable(content), content.line.shape
     if saved is None or not 1 < content.size <= MOST_CELLS:
         return None
-    is_finite = np.concatenate([np.isfinite(saved.chunk(start)) for start in range(0, saved.size, CHUNK)])
-    errors = np.where(is_finite.reshape(*shape, -1).all(-1), np.float32(0), np.float32(np.inf))
+    is_odd = np.isnan if content.summary.nan_count else np.isinf
+    odd = np.concatenate([is_odd(saved.chunk(start)) for start in range(0, saved.size, CHUNK)])
+    errors = np.where(odd.reshape(*shape, -1).any(-1), np.float32(np.inf), np.float32(0))
     return _named(shape, [Grid(tuple(range(len(shape))), errors, np.ones_like(errors))], 1.0)
 
 

@@ -38,9 +38,7 @@ def with_where(facts: Facts, finding: Finding, culprit: Culprit) -> Culprit:
         apart = differences(facts.measured, facts.judgement, value.content, other.content, record.root)
         where = apart and locate(apart, rounding_level(facts.measured, value, finding.allowed, finding.input_error))
         if where and (not size or any(extent.is_part for extent in where)):
-            found = replace(
-                culprit, where=where, tensor=_name(value) + f" of {record.name}" * (record.name != culprit.name)
-            )
+            found = replace(culprit, where=where, tensor=tensor_name(value), tensor_call=record.name)
             size = value.content.size
         if where and any(extent.is_part for extent in where):
             break
@@ -72,11 +70,12 @@ def with_nonfinite(culprit: Culprit, records: Iterable[Record]) -> Culprit:
     values = [] if call is None else call.inputs if culprit.cause in ("input", "weight") else call.outputs
     for value in sorted(values, key=lambda value: not value.nan_count):
         if (value.nan_count or value.inf_count) and (apart := nonfinite(value.content)):
-            return replace(culprit, where=locate(apart, 0.0), tensor=_name(value))
+            return replace(culprit, where=locate(apart, 0.0), tensor=tensor_name(value), tensor_call=culprit.name)
     return culprit
 
 
-def _name(value: Value) -> str:
+def tensor_name(value: Value) -> str:
+    """That of a parameter or buffer, or else its path."""
     name = value.name if value.role in ("parameter", "buffer") and value.name else value.path
     return re.sub(r"\[\d+:\d+\]", "", name)  # the rows that a part of a fused weight has
 

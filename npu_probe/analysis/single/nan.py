@@ -88,6 +88,12 @@ def find_nonfinite(run: Run) -> NanInspection:
     return result
 
 
+def intended_calls(view: View) -> set[str]:
+    """The names of the calls in one step whose NaN and Inf all are masks, or were asked for."""
+    odd = any(_is_nonfinite(value) for record in view.records for value in record.outputs)
+    return _Tracer(without_boundaries(view)).intended if odd else set()
+
+
 def _name_culprits(result: NanInspection, tracers: list[_Tracer]) -> None:
     harmful = [trail for tracer in tracers for trail in tracer.harmful]
     remote = [trail for trail in harmful if trail.kind == Provenance.REMOTE]
@@ -122,6 +128,7 @@ class _Tracer:
         self.harmful: list[Trail] = []
         self.sent: dict[_Exchange, Trail] = {}
         self.first_made: Culprit | None = None
+        self.intended: set[str] = set()  # the names of the calls whose non-finite results all are
         self.measured = 0
         self.gaps: list[str] = []
         self._trails: dict[Content, Trail] = {}
@@ -162,6 +169,9 @@ class _Tracer:
                 self._inside[record.parent] = min(trail, self._inside.get(record.parent, trail), key=_weight)
                 if trail.kind != Provenance.INTENDED and matters:
                     self._reach_result(record, trail)
+        trails = [self._trails.get(value.content) for value in record.outputs if _is_nonfinite(value)]
+        if trails and all(trail is not None and trail.kind == Provenance.INTENDED for trail in trails):
+            self.intended.add(record.name)
 
     def _follow_numbers(self, record: Record) -> None:
         """Blame a NaN among saved numbers. An infinity may well be a setting, such as the best loss so far."""

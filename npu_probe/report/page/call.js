@@ -3,21 +3,24 @@
 class CallPanel {
   static PAGE = 6; // values or links that are shown at a time: an optimizer's call can have thousands
 
-  constructor(onPick) {
-    this.onPick = onPick;
-  }
-
-  show(part, call) {
-    this.part = part;
-    const state = STATES[call.state];
-    const facts = element("dl", "facts");
+  // `map` says which dimensions the user has chosen for one value's map, as "number of the value:down,across".
+  show(part, call, map = "") {
+    if (call === this.call && map === this.map) return;
+    Object.assign(this, { part, call, map });
+    const [state, finding] = [STATES[call.state], named("finding", call.finding)];
+    const lists = [element("dl", "facts"), element("dl", "facts")];
+    let facts = lists[0];
     const fact = (name, content) => content && facts.append(element("dt", "", name), element("dd", "", content));
     const code = (text) => text && element("code", "", text);
+    const placed = named("port", finding?.port); // it stands right under the cause
+    fact("Cause", finding?.detail);
     if (INDEX.compared && call.height !== null) {
       const allowed = call.allowed ? `; rounding and the inputs explain up to ${formatError(call.allowed)}` : "";
       fact("Error", `${formatError(call.height)} (relative L2)${allowed}`);
     }
-    if (state === "over") fact("Note", "Not blamed by itself: it may follow from a culprit, or be a partial result that the other run reaches in another order.");
+    if (placed) facts = lists[1];
+    fact(state === "within" ? "Rule" : "Why", call.why);
+    fact("Note", CallPanel.NOTES[state]);
     fact("Source", code(call.source));
     fact("Arguments", code(call.arguments));
     if (call.their_arguments !== null) fact("Reference's", code(call.their_arguments || "no arguments"));
@@ -25,74 +28,96 @@ class CallPanel {
     if (INDEX.compared && call.their_name !== call.name) fact("Paired with", code(call.their_name) ?? "nothing");
     fact("Inside", call.parent !== null && this.link(call.parent));
     fact("Forward call", call.forward !== null && this.link(call.forward));
-    // The value whose error stands for the call comes first, be it a result or a weight.
-    const decides = (port) => INDEX.compared && isMarked(call) && named("value", part.values[named("port", port).value]).error === call.height;
-    const values = (title, ports) => {
-      const sorted = [...ports].sort((a, b) => decides(b) - decides(a));
-      return ports.length ? [element("h3", "", title), ...this.paged(sorted, (port) => this.value(named("port", port), call))] : [];
+    const concern = (port) => (isMarked(call) ? named("value", part.values[port.value]).state : 0);
+    const values = (title, rows) => {
+      const ports = rows.map((port) => named("port", port)).filter((port) => finding?.call !== call.at || String(Object.values(port)) !== String(finding.port)).sort((a, b) => concern(b) - concern(a));
+      return ports.length ? [element("h3", "", title), ...this.paged(ports, (port) => this.value(port, call))] : [];
     };
     const [inputs, outputs] = [values("Inputs", call.inputs), values("Outputs", call.outputs)];
-    const atInput = call.inputs.some(decides) && !call.outputs.some(decides);
     byId("call").replaceChildren(
-      element("div", "bar", element("span", `badge ${state}`, STATE_TEXT[state]), element("h2", "", call.name)),
+      element("div", "bar", badge(state), element("h2", "", call.name)),
       ...(call.code ? [element("pre", "", call.code)] : []),
-      facts,
-      ...(atInput ? [...inputs, ...outputs] : [...outputs, ...inputs]),
+      lists[0],
+      ...(placed ? [this.value(placed, part.calls[finding.call]), lists[1]] : []),
+      ...(["input", "weight"].includes(finding?.cause) ? [...inputs, ...outputs] : [...outputs, ...inputs]),
     );
     byId("call").scrollTop = 0;
   }
+
+  static NOTES = {
+    over: "It may follow from a culprit, or be a partial result that the other run reaches in another order.",
+    covered: "It has no outcome of its own. Its module was judged, or the calls that read its results.",
+    idle: "It only views or allocates memory, or has no result.",
+    finding: "The verdict does not list it: the same fault is named in another call, or it follows from another rank's.",
+  };
 
   paged(items, render) {
     const nodes = items.slice(0, CallPanel.PAGE).map(render);
     const rest = items.slice(CallPanel.PAGE);
     if (!rest.length) return nodes;
     const more = element("button", "link", `${rest.length.toLocaleString("en")} more…`);
-    more.onclick = () => more.replaceWith(...this.paged(rest, render));
+    more.onclick = () => {
+      const next = this.paged(rest, render);
+      more.replaceWith(...next);
+      if (!next[0].href) next[0].tabIndex = -1;
+      next[0].focus();
+    };
     return [...nodes, more];
   }
 
   link(at) {
-    const call = this.part.calls[at];
-    return Object.assign(element("button", "link", call.name), { onclick: () => this.onPick(call) });
+    return callLink(this.part.number, this.part.calls[at].name);
   }
 
   value(port, call) {
     const value = named("value", this.part.values[port.value]);
     const [mine, theirs] = [named("statistics", value.target), named("statistics", value.reference)];
-    const error = value.error === null ? "" : `error ${formatError(value.error)}, ${value.basis === "tensors" ? "from the tensors" : value.basis}`;
-    const about = [port.role !== "activation" && port.role, value.name, mine.reason, error].filter(Boolean).join(" · ");
-    const links = (title, calls) =>
-      calls.length > 0 && element("div", "links", element("span", "muted", title), ...this.paged(calls, (at) => this.link(at)));
+    const basis = value.basis === "tensors" ? "from the tensors" : value.basis;
+    const error = value.error !== null && value.basis !== "same bits" && `error ${formatError(value.error)}, ${basis}`;
+    const state = STATES[value.state];
+    const about = [port.role !== "activation" && port.role, value.name, mine.reason, error, state !== "within" && this.part.texts[value.why]];
+    const links = (title, all) => {
+      const calls = all.filter((at) => at !== call.at);
+      return calls.length > 0 && element("div", "links", element("span", "muted", title), ...this.paged(calls, (at) => this.link(at)));
+    };
+    const [makers, readers] = this.part.links[value.content];
+    const label = state && badge(state, state === "over" ? "above the band" : undefined);
+    const owner = call !== this.call && element("span", "muted", "of ", this.link(call.at));
+    const title = element("div", "bar", element("code", "", element("b", "", port.path)), owner, label, element("span", "muted", about.filter(Boolean).join(" · ")));
     const pictures = value.picture && element("div", "pictures");
-    if (pictures) this.drawPictures(pictures, value.picture);
+    const odd = INDEX.compared ? "NaN, Inf or a mask in one run" : mine.nan_count ? "NaN" : "Inf";
+    if (pictures) this.drawPictures(pictures, port.value, value.picture, odd).catch((error) => pictures.append(`The pictures cannot be shown (${error}).`));
     return element(
       "div",
       "value",
-      element("div", "bar", element("code", "", element("b", "", port.path)), element("span", "muted", about)),
+      title,
+      pictures,
       element("div", "scroll", statisticsTable(mine, theirs)),
       value.measures && element("p", "muted", describeMeasures(named("measures", value.measures))),
-      pictures,
-      links("Made by", [value.producer].filter((at) => at !== null && at !== call.at)),
-      links("Read by", this.part.consumers[value.content].filter((at) => at !== call.at)),
+      links("Made by", makers),
+      links("Read by", readers),
     );
   }
 
-  async drawPictures(frame, [block, at]) {
+  async drawPictures(frame, number, [block, at], odd) {
     if (this.block?.id !== block) this.block = { id: block, rows: unpack(`pictures-${block}`) };
-    const picture = named("picture", (await this.block.rows)[at]);
-    const canvases = [element("canvas", "histogram"), element("canvas", "map")];
-    const ends = (...texts) => element("div", "ends", ...texts.map((text) => element("span", "", text)));
-    const whose = picture.reference ? "Values: target as bars, reference as a line" : "Values";
-    const range = ends(formatNumber(picture.low), "counts on a log scale", formatNumber(picture.high));
-    frame.append(element("figure", "", element("figcaption", "", whose), canvases[0], range));
-    if (picture.cells) {
-      const caption = element("figcaption", "", picture.reference ? "Where they differ" : "Where it is NaN or Inf");
-      const scale = picture.peak ? `strongest: ${formatNumber(picture.peak)}` : "";
-      frame.append(element("figure", "", caption, canvases[1], ends(picture.axes, scale)));
-      drawMap(canvases[1], picture);
+    const { histogram, maps, where } = named("picture", (await this.block.rows)[at]);
+    if (where) frame.before(element("p", "where", element("span", "", INDEX.compared ? "Where it differs" : `Where it is ${odd}`), element("b", "", where)));
+    if (maps) {
+      const [chosen, dims] = this.map.split(":");
+      const onChoose = (now) => address.go({ map: (this.map = `${number}:${now}`) }, "nudge");
+      frame.append(new ErrorMap(named("maps", maps), odd, chosen === String(number) && dims?.split(",").map(Number), onChoose).node);
     }
-    if (frame.isConnected) drawHistogram(canvases[0], picture);
+    if (histogram) frame.append(histogramFigure(named("histogram", histogram)));
+    if (frame.isConnected) for (const figure of frame.children) figure.redraw();
   }
+}
+
+function histogramFigure(histogram) {
+  const canvas = Object.assign(element("canvas", "histogram"), { role: "img", ariaLabel: "Histogram" });
+  const caption = element("figcaption", "", histogram.reference ? "Values; the reference as a line" : "Values");
+  const ends = [formatNumber(histogram.low), "log of counts", formatNumber(histogram.high)].map((text) => element("span", "", text));
+  return Object.assign(element("figure", "", caption, canvas, element("div", "ends", ...ends)), { redraw: () => drawHistogram(canvas, histogram) });
 }
 
 function statisticsTable(mine, theirs) {
@@ -127,16 +152,4 @@ function drawHistogram(canvas, { target, reference }) {
   pen.globalAlpha = 1;
   reference?.forEach((count, bin) => [bin, bin + 1].forEach((edge) => pen.lineTo(edge * width, top(count))));
   pen.stroke();
-}
-
-// A cell is a hexadecimal digit: its largest difference in 14ths of the peak, or "f" for NaN and Inf.
-function drawMap(canvas, { cells, columns }) {
-  Object.assign(canvas, { width: columns, height: cells.length / columns });
-  const pen = canvas.getContext("2d");
-  const [finite, nonfinite] = [colour("culprit"), colour("ink")];
-  [...cells].forEach((digit, at) => {
-    const level = parseInt(digit, 16);
-    Object.assign(pen, { fillStyle: level === 15 ? nonfinite : finite, globalAlpha: Math.min(1, level / 14) });
-    pen.fillRect(at % columns, Math.floor(at / columns), 1, 1);
-  });
 }

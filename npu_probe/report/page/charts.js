@@ -1,15 +1,13 @@
 // The heat map and the line charts. They share their horizontal axis.
 
 const HEAT = {
-  change: ["#1d4fc4", "#7fa6ee", "well", "#f08a5d", "#c0111f"],
+  change: ["lowest", "lower", "well", "higher", "highest"],
   size: ["#fdf3c0", "#a5db9a", "#3db5b0", "#2a74b8", "#26308c"],
 };
 const LARGEST_CHANGE = 1.5; // in powers of ten
 const eventInks = () =>
-  ({ nonfinite: colour("ink"), overflow: "#c026d3", skipped: "#e0a5ee", unmeasured: "#8a6d3b", absent: colour("unchecked"), partial: "#d9b310" });
-const heatStops = (colouring) => HEAT[colouring].map((stop) => (stop === "well" ? colour(stop) : stop));
-const swatch = (background, width) => Object.assign(element("i"), { style: `background: ${background}; width: ${width ?? 14}px` });
-const keyEntry = (background, text) => element("span", "", swatch(background), text);
+  ({ nonfinite: colour("ink"), overflow: "#c026d3", skipped: "#e0a5ee", unmeasured: "#8a6d3b", absent: colour("grey"), partial: "#d9b310" });
+const heatStops = (colouring) => HEAT[colouring].map((stop) => (stop.startsWith("#") ? stop : colour(stop)));
 const eventKey = (seen) => Object.entries(eventInks()).flatMap(([name, ink]) => (seen.has(name) ? [keyEntry(ink, EVENT_TEXT[name])] : []));
 // A zero or an overflow has no logarithm, so it stands just beyond the range of float32.
 const power = (value) => Math.min(39, Math.max(-46, Math.log10(Math.abs(value))));
@@ -21,19 +19,9 @@ class Chart {
 
   // A subclass has `paint`, and `find`, which gives the row, position and text under the pointer.
   constructor(id, onPick) {
-    const tip = byId("tip");
     this.canvas = byId(id);
-    this.canvas.onpointermove = (event) => {
-      const found = this.find(event);
-      tip.hidden = !found;
-      if (!found) return;
-      tip.textContent = found.text.filter(Boolean).join("\n");
-      const onLeft = event.clientX < innerWidth / 2;
-      tip.style.left = onLeft ? `${event.clientX + 14}px` : "";
-      tip.style.right = onLeft ? "" : `${innerWidth - event.clientX + 14}px`;
-      tip.style.top = `${Math.min(event.clientY + 10, innerHeight - tip.offsetHeight)}px`;
-    };
-    this.canvas.onpointerleave = () => (tip.hidden = true);
+    this.canvas.onpointermove = (event) => showTip(event, this.find(event)?.text.filter(Boolean).join("\n") ?? "");
+    this.canvas.onpointerleave = hideTip;
     this.canvas.onclick = (event) => {
       const found = this.find(event);
       if (found) onPick(found, event.shiftKey);
@@ -54,8 +42,8 @@ class Chart {
 
   draw(position) {
     const { clientWidth, clientHeight } = this.canvas;
-    Object.assign(this, { left: Math.round(Math.min(250, clientWidth / 4)), right: clientWidth - 16, bottom: clientHeight - 22 });
-    this.pen = Object.assign(sharpContext(this.canvas), { font: "11px system-ui, sans-serif", textBaseline: "middle" });
+    Object.assign(this, { left: Math.round(Math.min(230, clientWidth / 4)), right: clientWidth - 16, bottom: clientHeight - 22 });
+    this.pen = sharpContext(this.canvas);
     this.paint(position);
     const stride = roundUp(Math.max(1, (STEPS.length * 90) / (this.right - this.left)));
     for (let at = 0; at < STEPS.length; at += stride) {
@@ -67,12 +55,13 @@ class Chart {
 
 // Where rows or buckets outnumber the pixels, a tile shows the cell of most concern among those that it covers.
 class HeatMap extends Chart {
-  static HEIGHT = 450;
+  static OTHERS = 330; // the height that its controls and the trend lines take, which are to be in view with it
 
   show(sheet, figure, rows, colouring) {
     Object.assign(this, { sheet, figure, rows, colouring });
-    this.bands = Math.min(rows.length, HeatMap.HEIGHT / 3);
-    this.bandHeight = Math.min(18, Math.floor(HeatMap.HEIGHT / this.bands));
+    const height = Math.min(450, Math.max(180, innerHeight - HeatMap.OTHERS));
+    this.bands = Math.min(rows.length, Math.floor(height / 3));
+    this.bandHeight = Math.min(18, Math.floor(height / this.bands));
     this.canvas.style.height = `${Chart.TOP + this.bands * this.bandHeight + 22}px`;
     this.columns = Math.max(1, Math.min(BUCKETS, Math.floor(this.canvas.clientWidth / 2.6)));
     this.tiles = [];
@@ -146,9 +135,7 @@ class HeatMap extends Chart {
       const y = middle(row);
       if (Number.isNaN(y) || taken.some((other) => Math.abs(other - y) < 12)) continue;
       taken.push(y);
-      let name = this.sheet.names[row].slice(-100);
-      while (name.length > 2 && this.pen.measureText(name).width > this.left - 8) name = `…${name.slice(2)}`;
-      this.write(name, this.left - 6, y, "right", this.picked.includes(row) ? "accent" : "muted");
+      this.write(shortened(this.pen, this.sheet.names[row], this.left - 8), this.left - 6, y, "right", this.picked.includes(row) ? "accent" : "muted");
     }
     const ring = (row, at, ink, radius) => {
       Object.assign(this.pen, { strokeStyle: colour(ink), lineWidth: 1.5 }).beginPath();
@@ -221,7 +208,7 @@ class Lines extends Chart {
       this.fill(colour("line"), this.left, Math.round(this.y(value)), this.right - this.left, 1);
       this.write(formatFigure(value).replace(".000e", "e"), this.left - 6, this.y(value), "right");
     }
-    this.fill(colour("unchecked"), Math.round(this.x(position)), Chart.TOP, 1, this.bottom - Chart.TOP);
+    this.fill(colour("grey"), Math.round(this.x(position)), Chart.TOP, 1, this.bottom - Chart.TOP);
     const [inks, width] = [eventInks(), Math.max(2, (this.right - this.left) / BUCKETS)];
     this.lines.forEach(({ events }, number) => {
       const height = Math.max(2, 10 / this.lines.length);

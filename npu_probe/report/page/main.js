@@ -1,52 +1,102 @@
-// Shows one step of one rank at a time.
+// The page of a dump or a comparison. It shows one step of one rank at a time, which is a `part`.
 
-const [plot, tree, panel] = [new Plot(pick), new Tree(pick), new CallPanel(pick)];
+const VIEWS = { calls: "Calls", tokens: "Tokens", ranking: "Ranking", alignment: "Alignment" };
+const CULPRITS = INDEX.links.slice(0, INDEX.culprits);
+const address = new Address(render, () => byId("explorer").scrollIntoView({ block: "nearest" }));
+const pick = (call, how) => address.go({ call: call.name, map: "" }, how);
+const plot = new Plot(pick, (zoom) => address.go({ zoom }));
+const [tree, panel, tokens] = [new Tree(pick), new CallPanel(), new TokenView()];
 let part = null;
-let latestRequest = 0;
 
-function pick(call) {
-  plot.pick(call);
-  tree.pick(call);
-  panel.show(part, call);
+const placeOf = (number) => ({ step: INDEX.parts[number][0], rank: INDEX.parts[number][1] });
+
+function callLink(number, name, anchor = element("a", "link", name)) {
+  const zoom = number === part?.number ? {} : { zoom: "" };
+  return address.link(anchor, { view: "", ...placeOf(number), call: name, map: "", ...zoom }, "call");
 }
 
 async function loadPart(number) {
-  const { calls, texts, values, consumers } = await unpack(`part-${number}`);
+  const loaded = await unpack(`part-${number}`);
+  const blamed = new Set(CULPRITS.filter(([own]) => own === number).map(([, name]) => name));
   const toCall = (row, at) => {
     const call = { at };
     INDEX.fields.call.forEach((field, column) => (call[field] = row[column]));
-    for (const field of INDEX.shared_texts) call[field] = texts[call[field]];
+    for (const field of INDEX.shared_texts) call[field] = loaded.texts[call[field]];
+    call.outcome = call.state;
+    if (blamed.has(call.name)) call.state = STATES.indexOf("culprit");
     return call;
   };
-  return { number, calls: calls.map(toCall), values, consumers };
+  return { ...loaded, number, calls: loaded.calls.map(toCall) };
 }
 
-// Opens at the call of that name, or else at the first of most concern.
-async function openPart(number, name) {
-  const request = ++latestRequest;
+// With no step it opens at the first culprit, and with no call at the first of most concern among those it lists.
+async function render(place, isLatest) {
+  const fits = (wanted, own) => wanted === undefined || String(wanted) === String(own);
+  const [usual, culprit] = CULPRITS[0] ?? [0];
+  const asked = [usual, ...INDEX.parts.keys()].find((n) => fits(place.step, INDEX.parts[n][0]) && fits(place.rank, INDEX.parts[n][1]));
+  const number = asked ?? usual;
+  const view = INDEX.views.includes(place.view) ? place.view : "calls";
   const loaded = part?.number === number ? part : await loadPart(number);
-  if (request !== latestRequest) return;
-  part = loaded;
-  byId("part").value = number;
-  plot.show(part.calls);
-  tree.show(part.calls);
-  const worst = part.calls.reduce((best, call) => (call.state > best.state ? call : best), part.calls[0]);
-  pick(part.calls.find((call) => call.name === name) ?? worst);
+  const data = view === "calls" ? null : await viewData(view, number);
+  if (!isLatest()) return;
+
+  for (const name of Object.keys(VIEWS)) byId(`${name}-view`).hidden = name !== view;
+  for (const tab of byId("views").children) tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
+  Object.assign(byId("part"), { value: number, hidden: view === "ranking" || view === "alignment" });
+  if (loaded !== part) {
+    part = loaded;
+    plot.show(part);
+    tree.show(part.calls);
+  }
+  tree.filter(place.search ?? "", Boolean(place.marked));
+  const name = place.call || (number === usual && !tree.filtered ? culprit : null);
+  const found = part.calls.find((each) => each.name === name);
+  const listed = tree.matches.length ? tree.matches : part.calls;
+  const call = found ?? listed.reduce((best, each) => (each.state > best.state ? each : best));
+  const zoom = plot.pick(call, place.zoom);
+  tree.pick(call);
+  if (view === "calls") panel.show(part, call, place.map);
+  if (view === "tokens") tokens.show(part, data, place);
+  if (view === "ranking") showRanking(data);
+  if (view === "alignment") showAlignment(data);
+
+  if (asked === undefined) notify("This page does not have the step and rank that the address names.");
+  else if (place.call && !found) notify(`This step has no call ${place.call}.`);
+  else notify(INDEX.unjudged.includes(number) && !byId("part").hidden ? "This step was not judged: it inherits the errors of an earlier one." : "");
+  return { ...placeOf(number), call: call.name, zoom };
+}
+
+const unpacked = new Map(); // the latest data of each view
+
+function viewData(view, number) {
+  const id = view === "tokens" ? `tokens-${number}` : view;
+  if (view === "tokens" && !INDEX.with_tokens.includes(number)) return null;
+  if (unpacked.get(view)?.id !== id) unpacked.set(view, { id, data: unpack(id) });
+  return unpacked.get(view).data;
+}
+
+function partTitle([step, rank], number) {
+  const hasCulprit = CULPRITS.some(([own]) => own === number);
+  const note = hasCulprit ? `: ${STATE_TEXT.culprit}` : INDEX.unjudged.includes(number) ? ": not judged" : "";
+  return `step ${step}, ${INDEX.merged ? "all ranks" : `rank ${rank}`}${note}`;
 }
 
 async function start() {
+  if (!INDEX.parts.length) return;
   byId("plot-title").textContent = INDEX.compared ? "Error along the run" : "Norms along the run";
-  byId("only-marked-text").textContent = INDEX.compared ? "above the band" : "NaN or Inf";
-  byId("part").append(...INDEX.parts.map((title, number) => new Option(title, number)));
-  byId("part").onchange = (event) => openPart(Number(event.target.value), tree.picked?.name);
-  document.querySelectorAll("[data-culprit]").forEach((button) => {
-    button.onclick = () => openPart(...INDEX.culprits[button.dataset.culprit]);
-  });
-  byId("explorer").hidden = !INDEX.parts.length;
-  if (INDEX.parts.length) await openPart(...(INDEX.culprits[0] ?? [0]));
-  document.body.dataset.ready = "true";
+  byId("only-marked-text").textContent = INDEX.compared ? "not passed" : "NaN or Inf";
+  byId("part").append(...INDEX.parts.map((each, number) => new Option(partTitle(each, number), number)));
+  byId("part").onchange = (event) => address.go({ ...placeOf(event.target.value), zoom: "" });
+  byId("search").oninput = (event) => address.go({ search: event.target.value }, "typing");
+  byId("only-marked").onchange = (event) => address.go({ marked: event.target.checked ? 1 : "" });
+  for (const view of INDEX.views) {
+    const tab = address.link(element("a", "", VIEWS[view]), { view: view === "calls" ? "" : view });
+    tab.dataset.view = view;
+    byId("views").append(tab);
+  }
+  for (const anchor of document.querySelectorAll("[data-link]")) callLink(...INDEX.links[anchor.dataset.link], anchor);
+  byId("explorer").hidden = false;
+  await address.open();
 }
 
-start().catch((error) => {
-  byId("explorer").replaceWith(element("p", "card", `The calls cannot be shown (${error}). The file may be cut short, or the browser older than 2023.`));
-});
+start().then(() => (document.body.dataset.ready = "true"));

@@ -1,10 +1,12 @@
 // Each call's error, or its norm, along the order of execution.
 
 class Plot {
-  static MARGIN = { left: 46, right: 10, top: 24, bottom: 22 };
-  static GUTTER = 16; // between the logarithmic scale and the rows for 0 and infinity
+  static MARGIN = { left: 54, right: 10, top: 24, bottom: 22 };
+  static GUTTER = 14; // between the logarithmic scale and the rows for 0 and infinity
 
-  constructor(onPick) {
+  // `onZoom` gets the first and the last call in view as text, which is empty for all.
+  constructor(onPick, onZoom) {
+    this.onZoom = onZoom;
     this.canvas = byId("plot");
     this.calls = [];
     this.canvas.onpointerdown = (event) => {
@@ -14,15 +16,14 @@ class Plot {
     this.canvas.onpointermove = (event) => (this.dragFrom === undefined ? this.hover(event) : this.drag(event));
     this.canvas.onpointerup = (event) => this.release(event, onPick);
     this.canvas.onpointercancel = () => (this.dragFrom = undefined);
-    this.canvas.onpointerleave = () => (byId("tip").hidden = true);
-    this.canvas.ondblclick = byId("unzoom").onclick = () => this.zoom(0, this.calls.length);
+    this.canvas.onpointerleave = hideTip;
+    this.canvas.ondblclick = byId("unzoom").onclick = () => onZoom("");
     new ResizeObserver(() => this.draw()).observe(this.canvas);
-    matchMedia("(prefers-color-scheme: dark)").onchange = () => this.draw();
+    byId("plot-card").redraw = () => this.draw();
   }
 
-  show(calls) {
-    this.calls = calls;
-    this.picked = null;
+  show({ calls, stretches }) {
+    Object.assign(this, { calls, stretches, picked: null });
     let [low, high] = [Infinity, -Infinity];
     for (const call of calls) {
       const height = Number(call.height);
@@ -35,21 +36,23 @@ class Plot {
     this.low = low > high ? -8 : Math.max(Math.floor(Math.log10(low)), this.high - 16);
     const present = new Set(calls.filter((call) => call.height !== null).map((call) => STATES[call.state]));
     const keys = [...present].sort((a, b) => STATES.indexOf(b) - STATES.indexOf(a)).map((s) => [s, STATE_TEXT[s]]);
-    if (calls.some((call) => call.allowed)) keys.push(["band", "what rounding and the inputs explain"]);
+    if (calls.some((call) => call.allowed)) keys.push(["band", "what rounding and inputs explain"]);
     byId("legend").replaceChildren(...keys.map(([key, text]) => element("span", "", element("i", `dot ${key}`), ` ${text}`)));
-    this.zoom(0, calls.length);
+    const has = (kind) => calls.some((call) => STATES[call.outcome] === kind);
+    this.odd = has("nan") === has("inf") ? "NaN, Inf" : has("nan") ? "NaN" : "Inf";
+    [this.from, this.to] = [0, calls.length];
   }
 
-  pick(call) {
+  // Returns the zoom, which is dropped if it would hide a call that was just picked.
+  pick(call, zoom) {
+    const [first, last] = (zoom ?? "").split("-").map(Number);
+    const hides = this.picked && call !== this.picked && (call.at < first - 1 || call.at >= last);
+    const isZoomed = first >= 1 && first <= last && last <= this.calls.length && !hides;
+    [this.from, this.to] = isZoomed ? [first - 1, last] : [0, this.calls.length];
     this.picked = call;
-    if (call.at < this.from || call.at >= this.to) this.zoom(0, this.calls.length);
-    else this.draw();
-  }
-
-  zoom(from, to) {
-    [this.from, this.to] = [Math.max(0, from), Math.min(this.calls.length, to)];
-    byId("unzoom").hidden = this.to - this.from === this.calls.length;
+    byId("unzoom").hidden = !isZoomed;
     this.draw();
+    return isZoomed ? zoom : "";
   }
 
   x(at) {
@@ -73,11 +76,9 @@ class Plot {
     this.bottom = this.canvas.clientHeight - Plot.MARGIN.bottom;
     const pen = sharpContext(this.canvas);
     const shown = this.calls.slice(this.from, this.to);
-    if (!shown.length) return;
-    pen.font = "11px system-ui, sans-serif";
-    pen.textBaseline = "middle";
+    if (!shown.length || !this.canvas.clientWidth) return;
     this.drawBand(pen, shown);
-    this.drawAxes(pen, shown);
+    this.drawAxes(pen);
     this.drawPoints(pen, shown);
     if (this.picked && this.picked.at >= this.from && this.picked.at < this.to) {
       pen.fillStyle = pen.strokeStyle = colour("accent");
@@ -97,17 +98,17 @@ class Plot {
       const group = shown.slice(start, start + stride);
       const culprits = group.filter((call) => STATES[call.state] === "culprit");
       const allowed = (culprits.length ? culprits : group).map((call) => Number(call.allowed)).filter(Boolean).sort((a, b) => a - b);
-      if (allowed.length) top = this.y(Math.min(allowed[allowed.length >> 1], Number.MAX_VALUE));
+      if (allowed.length) top = this.y(allowed[allowed.length >> 1]);
       const edge = culprits.length && !allowed.length ? this.bottom : top;
       const [left, right] = [group[0].at - 0.5, group.at(-1).at + 0.5].map((at) => Math.round(this.x(at)));
       pen.fillRect(left, edge, right - left, this.bottom - edge);
     }
   }
 
-  drawAxes(pen, shown) {
+  drawAxes(pen) {
     const { left, top } = Plot.MARGIN;
-    const ticks = [[0, "0"], [Infinity, INDEX.compared ? "∞" : "NaN"]];
-    for (let power = this.high; power >= this.low; power -= Math.ceil((this.high - this.low) / 7)) {
+    const ticks = [[0, "0"], [Infinity, INDEX.compared ? "∞" : this.odd]];
+    for (let power = this.high; power >= this.low; power -= Math.ceil((this.high - this.low) / 5)) {
       ticks.push([10 ** power, power ? `1e${power}` : "1"]);
     }
     const [line, muted] = [colour("line"), colour("muted")];
@@ -120,16 +121,13 @@ class Plot {
     write(`call ${(this.from + 1).toLocaleString("en")}`, left, this.bottom + 14, "left");
     write("click a call, or drag to zoom", (left + this.right) / 2, this.bottom + 14, "center");
     write(this.to.toLocaleString("en"), this.right, this.bottom + 14, "right");
-    let start = 0;
-    shown.forEach((call, at) => {
-      if (call.phase === shown[at + 1]?.phase) return;
-      const x = this.x(shown[start].at - 0.5);
-      if (this.x(call.at) - x > 70) {
-        pen.fillStyle = line;
-        pen.fillRect(Math.round(x), top - 16, 1, this.bottom - top + 16);
-        write(call.phase, x + 6, top - 10, "left");
-      }
-      start = at + 1;
+    this.stretches.forEach(([start, name], number) => {
+      const end = Math.min(this.to, this.stretches[number + 1]?.[0] ?? this.to);
+      const [x, next] = [Math.max(start, this.from), end].map((at) => this.x(at - 0.5));
+      if (next - x < 4) return;
+      pen.fillStyle = line;
+      pen.fillRect(Math.round(x), top - 16, 1, this.bottom - top + 16);
+      if (next - x > pen.measureText(name).width + 8) write(name, x + 6, top - 10, "left");
     });
   }
 
@@ -138,7 +136,7 @@ class Plot {
     STATES.forEach((state, number) => {
       const radius = state === "culprit" ? 5 : usual;
       const taken = new Set(); // one mark for a pixel keeps large steps quick
-      pen.fillStyle = stateColour(state);
+      pen.fillStyle = colour(state);
       for (const call of shown) {
         if (call.state !== number || call.height === null) continue;
         const [x, y] = [this.x(call.at), this.y(call.height)];
@@ -165,15 +163,12 @@ class Plot {
   }
 
   hover(event) {
-    const [call, tip] = [this.nearest(event), byId("tip")];
-    tip.hidden = !call;
-    if (!call) return;
+    const call = this.nearest(event);
+    if (!call) return hideTip();
     const allowed = call.allowed ? `, allowed ${formatError(call.allowed)}` : "";
-    tip.textContent = `${call.name}\n${INDEX.compared ? "error" : "norm"} ${formatError(call.height)}${allowed}`;
-    const onLeft = event.offsetX < this.right / 2;
-    tip.style.left = onLeft ? `${event.offsetX + 14}px` : "";
-    tip.style.right = onLeft ? "" : `${this.canvas.clientWidth - event.offsetX + 14}px`;
-    tip.style.top = `${event.offsetY + 8}px`;
+    const size = INDEX.compared || Number(call.height) < Infinity ? `${INDEX.compared ? "error" : "norm"} ${formatError(call.height)}${allowed}` : "";
+    const [, stretch] = this.stretches.findLast(([start]) => start <= call.at);
+    showTip(event, [call.name, `${stretch}: ${STATE_TEXT[STATES[INDEX.compared ? call.state : call.outcome]]}`, size].join("\n"));
   }
 
   drag(event) {
@@ -187,7 +182,7 @@ class Plot {
     const [left, right] = [this.dragFrom, event.offsetX].sort((a, b) => a - b);
     this.dragFrom = undefined;
     const [from, to] = [Math.max(this.from, this.at(left)), Math.min(this.to, this.at(right) + 1)];
-    if (right - left > 5 && from < to) return this.zoom(from, to);
+    if (right - left > 5 && from < to) return this.onZoom(`${from + 1}-${to}`);
     const call = this.nearest(event);
     if (call) onPick(call);
     else this.draw();

@@ -5,17 +5,12 @@ const byId = (id) => document.getElementById(id);
 const INDEX = JSON.parse(byId("index").textContent);
 
 // In rising order of concern. A call's `state` is a position in this list.
-const STATES = INDEX.states;
-const STATE_TEXT = {
-  unchecked: INDEX.compared ? "not compared" : "not measured",
-  equal: "same bits",
-  measured: "finite",
-  within: "within the band",
-  over: "above the band, not blamed",
-  nonfinite: "NaN or Inf",
-  culprit: INDEX.compared ? "culprit" : "origin",
-};
-const isMarked = (call) => call.state >= STATES.indexOf("over");
+const STATES = INDEX.states?.map(([state]) => state);
+const STATE_TEXT = { ...Object.fromEntries(INDEX.states ?? []), ...(!INDEX.compared && { culprit: "origin" }) };
+const isMarked = (call) => call.state >= STATES.indexOf("unchecked");
+const repeatOf = (call) => call.name.match(/#\d+$/)?.[0].replace("#", " #") ?? "";
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const wordsOf = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -25,7 +20,37 @@ function element(tag, className, ...children) {
 }
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-const stateColour = (state) => colour({ nonfinite: "over", measured: "accent" }[state] ?? state);
+const swatch = (background, width) => Object.assign(element("i"), { style: `background: ${background}; width: ${width ?? 14}px` });
+const keyEntry = (background, text) => element("span", "", swatch(background), text);
+const badge = (state, text = STATE_TEXT[state]) => element("span", `state ${state}`, element("i", "dot"), text);
+
+// Setting the same text again would end a composition in an input method.
+function setText(id, text) {
+  if (byId(id).value !== text) byId(id).value = text;
+}
+
+function notify(text) {
+  Object.assign(byId("notice"), { textContent: text, hidden: !text });
+}
+
+const notifyDamage = (error) => notify(`This cannot be shown (${error}). The file may be damaged, or the browser older than 2023.`);
+
+function showTip({ clientX, clientY }, text) {
+  const [tip, onLeft] = [byId("tip"), clientX < innerWidth / 2];
+  Object.assign(tip, { hidden: !text, textContent: text.trim() });
+  tip.style.left = onLeft ? `${clientX + 14}px` : "";
+  tip.style.right = onLeft ? "" : `${document.documentElement.clientWidth - clientX + 14}px`;
+  tip.style.top = `${Math.min(clientY + 10, innerHeight - tip.offsetHeight)}px`;
+}
+
+const hideTip = () => (byId("tip").hidden = true);
+document.addEventListener("scroll", hideTip, true);
+
+// An element that holds a canvas has a method `redraw`, for when the window's size or the theme changes.
+const DARK = matchMedia("(prefers-color-scheme: dark)"); // held, or its listener could be collected with it
+window.onresize = DARK.onchange = () => {
+  for (const node of document.querySelectorAll("figure, .card")) if (node.offsetParent) node.redraw?.();
+};
 
 // JSON has no infinity, and a double cannot hold every int64, so such numbers come as text.
 function formatNumber(number) {
@@ -59,5 +84,12 @@ function sharpContext(canvas) {
   canvas.height = canvas.clientHeight * devicePixelRatio;
   const context = canvas.getContext("2d");
   context.scale(devicePixelRatio, devicePixelRatio);
-  return context;
+  return Object.assign(context, { font: "11px system-ui, sans-serif", textBaseline: "middle" });
+}
+
+// Without as much of its start as it takes to fit.
+function shortened(pen, name, width) {
+  let text = name.slice(-100);
+  while (text.length > 2 && pen.measureText(text).width > width) text = `…${text.slice(2)}`;
+  return text;
 }

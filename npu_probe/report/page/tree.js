@@ -9,42 +9,51 @@ class Tree {
     this.rows = [];
     this.view.onscroll = () => this.draw();
     this.view.onkeydown = (event) => this.key(event);
-    byId("search").oninput = byId("only-marked").onchange = () => {
-      this.build();
-      this.view.scrollTop = 0;
-      if (!this.filtered && this.picked) this.pick(this.picked);
+    byId("search").onkeydown = (event) => {
+      if (!["Enter", "ArrowDown"].includes(event.key) || event.isComposing || !this.matches.length) return;
+      event.preventDefault();
+      this.view.focus({ preventScroll: true });
+      this.cursor = this.filtered ? this.rows.find((item) => !item.items) ?? this.matches[0] : this.picked;
+      this.onPick(this.cursor);
     };
     new ResizeObserver(() => this.draw()).observe(this.view);
   }
 
   show(calls) {
     this.calls = calls;
-    this.picked = this.cursor = null;
-    this.build();
+    this.picked = this.cursor = this.built = null;
   }
 
-  build() {
-    const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-    const onlyMarked = byId("only-marked").checked;
+  filter(search, onlyMarked) {
+    setText("search", search);
+    byId("only-marked").checked = onlyMarked;
+    const words = wordsOf(search);
+    if (this.built === String([onlyMarked, words])) return;
+    this.built = String([onlyMarked, words]);
+    this.picked = this.cursor = null;
+    this.view.scrollTop = 0;
+    this.build(words, onlyMarked);
+  }
+
+  build(words, onlyMarked) {
     this.filtered = onlyMarked || words.length > 0;
+    this.matches = [];
     this.modules = new Map([["", { label: "model", items: [], open: true, state: 0, height: null, depth: 0 }]]);
-    let count = 0;
     for (const call of this.calls) {
       if (onlyMarked && !isMarked(call)) continue;
       if (words.length) call.text ??= `${call.name} ${call.module} ${call.op} ${call.source} ${call.code}`.toLowerCase();
       if (!words.every((word) => call.text.includes(word))) continue;
-      count++;
+      this.matches.push(call);
       const module = (call.outer = this.module(call.module));
       module.items.push(call);
       call.depth = module.depth + 1;
       if (call.kind === "module") module.note ??= call.op;
       for (let outer = module; outer; outer = outer.outer) {
         outer.state = Math.max(outer.state, call.state);
+        outer.outcome = Math.max(outer.outcome ?? 0, call.outcome);
         if (call.height !== null) outer.height = Math.max(outer.height, Number(call.height));
       }
     }
-    const total = this.calls.length.toLocaleString("en");
-    byId("count").textContent = this.filtered ? `${count.toLocaleString("en")} of ${total} calls` : `${total} calls`;
     this.list();
   }
 
@@ -71,13 +80,16 @@ class Tree {
     this.draw();
   }
 
+  // A call that the filter hides leaves the tree as it is.
   pick(call) {
-    this.picked = this.cursor = call;
-    if (!this.modules.get(call.module)?.items.includes(call)) {
-      byId("search").value = "";
-      byId("only-marked").checked = false;
-      this.build();
-    }
+    if (call === this.picked && this.isRevealed) return;
+    this.picked = call;
+    this.isRevealed = this.view.clientHeight > 0;
+    const [count, total] = [this.matches, this.calls].map((calls) => calls.length.toLocaleString("en"));
+    const isListed = this.modules.get(call.module)?.items.includes(call);
+    byId("count").textContent = this.filtered ? `${count} of ${total} calls${isListed ? "" : ", without the selected one"}` : `${total} calls`;
+    if (!isListed) return this.draw();
+    this.cursor = call;
     for (let outer = call.outer; outer; outer = outer.outer) outer.open = true;
     this.list();
     this.reveal(this.view.clientHeight / 2);
@@ -99,7 +111,7 @@ class Tree {
   }
 
   key(event) {
-    const item = this.cursor ?? this.rows[0];
+    const item = (this.cursor ??= this.rows[0]);
     const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (move) this.cursor = this.rows[this.rows.indexOf(item) + move] ?? item;
     else if (event.key === "ArrowLeft" && !item.open) this.cursor = item.outer ?? item;
@@ -107,30 +119,33 @@ class Tree {
     else return;
     event.preventDefault();
     this.reveal(0);
-    if (move && !this.cursor.items) this.onPick(this.cursor);
+    if (move && !this.cursor.items) this.onPick(this.cursor, "nudge");
   }
 
   draw() {
     const first = Math.max(0, Math.floor(this.view.scrollTop / Tree.ROW) - 5);
     const shown = this.rows.slice(first, first + this.view.clientHeight / Tree.ROW + 12);
+    this.view.removeAttribute("aria-activedescendant");
+    if (shown.includes(this.cursor)) this.view.setAttribute("aria-activedescendant", "cursor");
     byId("rows").replaceChildren(...shown.map((item, at) => this.row(item, first + at)));
   }
 
   row(item, at) {
-    const label = item.items ? item.label : ["op", "module"].includes(item.kind) ? item.op : item.name;
+    const label = item.items ? item.label : ["op", "module"].includes(item.kind) ? item.op + repeatOf(item) : item.name;
     const note = item.items ? item.note : item.kind === "module" ? `module, ${item.phase}` : item.phase;
     const row = element(
       "div",
-      `row ${STATES[item.state]}${item === this.cursor ? " cursor" : ""}`,
+      `row ${STATES[item.state]}`,
       element("span", "twist", item.items && (item.open ? "▼" : "▶")),
       element("i", "dot"),
       element("span", "label", label),
       element("span", "muted", note),
-      element("span", "figure", !INDEX.compared && Number(item.height) === Infinity ? "NaN" : formatError(item.height)),
+      element("span", "figure", !INDEX.compared && Number(item.height) === Infinity ? STATE_TEXT[STATES[item.outcome]] : formatError(item.height)),
     );
     Object.assign(row.style, { top: `${at * Tree.ROW}px`, paddingLeft: `${4 + 14 * item.depth}px` });
     Object.assign(row, { role: "treeitem", ariaLevel: item.depth + 1, ariaSelected: item === this.picked });
     row.title = `${item.name ?? label}: ${STATE_TEXT[STATES[item.state]]}`;
+    if (item === this.cursor) row.id = "cursor";
     if (item.items) row.ariaExpanded = item.open;
     row.onclick = () => this.activate(item);
     return row;

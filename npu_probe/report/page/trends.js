@@ -5,34 +5,57 @@ const [map, lines, whole] = [new HeatMap("map", pick), new Lines("lines", pick),
 let sheets, wholeSheets; // the target's, and the reference's
 let picked = []; // rows; the last one is described
 let position = 0;
-let latestRequest = 0;
+let mapped = ""; // what the heat map was last built from
+const QUANTITIES = INDEX.quantities.map(([name]) => name).slice(0, -1); // the last is the whole model
+const address = new Address(render, reveal);
 
 const options = (id, names) => byId(id).replaceChildren(...names.map((name) => new Option(name.replaceAll(/_(?=before|clip)/g, " "), name)));
 
-function pick(found, adds) {
-  position = found.position;
-  if (found.row !== undefined) picked = [...(adds ? picked.filter((row) => row !== found.row) : []), found.row].slice(-INKS.length);
-  showPicked();
+// The rows of a place are their names, a line each.
+function pick(found, adds, how) {
+  const rows = found.row === undefined ? picked : [...(adds ? picked.filter((row) => row !== found.row) : []), found.row].slice(-INKS.length);
+  address.go({ step: STEPS[found.position], rows: rows.map((row) => sheets[0].names[row]).join("\n") }, how);
 }
 
-// Stays with the same names, unless a row is given.
-async function openQuantity(quantity, row, at = position) {
-  const request = ++latestRequest;
+function placeOf([quantity, row, at]) {
+  return { quantity, step: STEPS[at], rows: INDEX.quantities.find(([name]) => name === quantity)[1][row ?? 0] };
+}
+
+// With nothing in the address it opens at the first alert.
+async function render(asked, isLatest) {
+  const usual = placeOf(INDEX.marks.find(Boolean) ?? [QUANTITIES.includes("grad") ? "grad" : QUANTITIES[0], 0, 0]);
+  const place = { ...usual, ...asked };
+  const quantity = QUANTITIES.includes(place.quantity) ? place.quantity : usual.quantity;
   const loaded = await Sheet.load(quantity);
-  if (request !== latestRequest) return;
-  const same = picked.map((each) => loaded[0].names.indexOf(sheets[0].names[each])).filter((each) => each >= 0);
-  const figure = byId("figure").value;
-  [sheets, position, picked] = [loaded, at, row === undefined && same.length ? same : [row ?? 0]];
-  byId("quantity").value = quantity;
+  if (!isLatest()) return;
+  sheets = loaded;
   // The norm says nothing about a share of agreeing signs.
-  options("figure", quantity === "sign_agreement" ? ["mean"] : sheets[0].figures);
-  if (row === undefined && !figure.startsWith("norm") && sheets[0].figures.includes(figure) && quantity !== "sign_agreement") byId("figure").value = figure;
-  if (row !== undefined && !matching().includes(row)) byId("filter").value = "";
-  showMap();
+  const figures = quantity === "sign_agreement" ? ["mean"] : sheets[0].figures;
+  options("figure", figures);
+  byId("quantity").value = quantity;
+  byId("figure").value = figures.includes(place.figure) ? place.figure : figures[0];
+  byId("colouring").value = place.colour === "size" ? "size" : "change";
+  byId("log").checked = !place.linear;
+  setText("filter", place.search ?? "");
+  const rows = place.rows.split("\n").map((name) => sheets[0].names.indexOf(name)).filter((row) => row >= 0);
+  picked = rows.length ? rows.slice(-INKS.length) : [matching()[0] ?? 0];
+  position = STEPS.indexOf(Number(place.step));
+  notify(position < 0 || quantity !== place.quantity ? "This page does not have the step or the quantity that the address names." : "");
+  position = Math.max(0, position);
+  const built = String(["quantity", "figure", "colouring", "filter"].map((id) => byId(id).value));
+  if (built === mapped) showPicked();
+  else showMap();
+  mapped = built;
+  return { quantity, step: STEPS[position], rows: picked.map((row) => sheets[0].names[row]).join("\n") };
+}
+
+// The map and the lines, and with them the figures at their side.
+function reveal() {
+  for (const id of ["lines-card", "map-card"]) byId(id).scrollIntoView({ block: "nearest" });
 }
 
 function matching() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
+  const words = wordsOf(byId("filter").value);
   return sheets[0].names.flatMap((name, row) => (words.every((word) => name.toLowerCase().includes(word)) ? [row] : []));
 }
 
@@ -74,7 +97,7 @@ function describe(row) {
     line("td", "", sheets.map((sheet) => sheet.eventsText(row, bucket))),
   );
   const title = element("h2", "", `${sheets[0].names[row]}:${byId("quantity").value}, ${spanText(position)}`);
-  const body = element("div", "pictures", element("div", "", table));
+  const body = element("div", "", element("div", "scroll", table));
   byId("picked").replaceChildren(title, body);
   drawHistogram(body, sheets.map((sheet) => sheet.histogram(row, position)));
 }
@@ -96,34 +119,41 @@ function drawHistogram(parent, [target, reference]) {
 }
 
 function move(event) {
-  const [across, down] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
+  const [across, down] = ARROWS[event.key] ?? [];
   if (across === undefined) return;
   event.preventDefault();
-  const row = down ? map.rows[map.rows.indexOf(picked.at(-1)) + down] : undefined;
-  pick({ row, position: Math.max(0, Math.min(STEPS.length - 1, position + across * WIDTH)) }, event.shiftKey);
+  const row = down ? map.rows[Math.max(0, map.rows.indexOf(picked.at(-1)) + down)] : undefined;
+  pick({ row, position: Math.max(0, Math.min(STEPS.length - 1, position + across * WIDTH)) }, event.shiftKey, "nudge");
+}
+
+// From the filter to the first row that it leaves.
+function enterMap(event) {
+  if (!["Enter", "ArrowDown"].includes(event.key) || event.isComposing || !map.rows.length) return;
+  event.preventDefault();
+  map.canvas.focus({ preventScroll: true });
+  pick({ row: map.rows[0], position });
 }
 
 async function start() {
-  const quantities = INDEX.quantities.map(([name]) => name).slice(0, -1); // the last is the whole model
-  if (quantities.length) {
-    [STEPS, wholeSheets] = [await unpackWords("steps"), await Sheet.load(INDEX.quantities.at(-1)[0])];
-    options("quantity", quantities);
-    byId("explorer").hidden = false;
-    byId("whole-part").hidden = !quantities.includes("grad");
-    await openQuantity(...(INDEX.marks.find(Boolean) ?? [quantities.includes("grad") ? "grad" : quantities[0]]));
-    byId("quantity").onchange = (event) => openQuantity(event.target.value);
-    byId("figure").onchange = byId("colouring").onchange = byId("filter").oninput = showMap;
-    window.onresize = matchMedia("(prefers-color-scheme: dark)").onchange = showMap;
-    byId("log").onchange = showPicked;
-    byId("map").onkeydown = move;
+  if (!QUANTITIES.length) return;
+  byId("explorer").hidden = false;
+  [STEPS, wholeSheets] = [await unpackWords("steps"), await Sheet.load(INDEX.quantities.at(-1)[0])];
+  options("quantity", QUANTITIES);
+  byId("whole-part").hidden = !QUANTITIES.includes("grad");
+  // Each quantity has a norm of its own to open with, such as that before clipping.
+  byId("quantity").onchange = ({ target }) => address.go({ quantity: target.value, ...(byId("figure").value.startsWith("norm") && { figure: "" }) });
+  byId("figure").onchange = ({ target }) => address.go({ figure: target.value });
+  byId("colouring").onchange = ({ target }) => address.go({ colour: target.value });
+  byId("log").onchange = ({ target }) => address.go({ linear: target.checked ? "" : 1 });
+  byId("filter").oninput = ({ target }) => address.go({ search: target.value }, "typing");
+  byId("filter").onkeydown = enterMap;
+  byId("map").onkeydown = move;
+  byId("map-card").redraw = showMap;
+  for (const anchor of document.querySelectorAll("[data-link]")) {
+    const mark = INDEX.marks[anchor.dataset.link];
+    if (mark) address.link(anchor, { ...placeOf(mark), figure: "", search: "" }, "map");
   }
-  document.querySelectorAll("[data-culprit]").forEach((button) => {
-    const mark = INDEX.marks[button.dataset.culprit];
-    button.onclick = () => mark && openQuantity(...mark);
-  });
-  document.body.dataset.ready = "true";
+  await address.open();
 }
 
-start().catch((error) => {
-  byId("explorer").replaceWith(element("p", "card", `The trends cannot be shown (${error}). The file may be cut short, or the browser older than 2023.`));
-});
+start().catch(notifyDamage).then(() => (document.body.dataset.ready = "true"));

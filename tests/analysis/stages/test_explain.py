@@ -68,11 +68,11 @@ def test_a_finding_at_an_edge_is_narrowed_to_an_operator_and_given_a_cause(middl
 def test_coverage_counts_each_call_once_and_names_what_nothing_checked(view):
     model = net()
     same = judged(view(*forward(net(lambda x: x.tanh().clone() * 1))), view(*forward(model)))
-    coverage, unchecked = count_coverage(*same)
+    coverage, unchecked, _ = count_coverage(*same)
     assert coverage.total == sum(len(side.records) for side in same[0].views)
     assert coverage.covered >= 2 and coverage.fraction == 1 and not unchecked
     more = judged(view(*forward(model)), view(model, lambda: model(X).softmax(-1)))
-    coverage, unchecked = count_coverage(*more)
+    coverage, unchecked, _ = count_coverage(*more)
     assert coverage.uncovered == 1 and [(side, record.op) for side, record in unchecked] == [
         (1, "aten._softmax.default")
     ]

@@ -72,8 +72,7 @@ class Suspects:
             return replace(culprit, parameter=name)
         call, detail = suspect.call, f"{suspect.detail}, and the result of {suspect.scope or 'the model'} differs."
         place = replace(culprit, name=call.name, module=call.module, op=call.op, source=call.source, code=call.code)
-        tensor = culprit.tensor and culprit.tensor + f" of {culprit.name}" * (" of " not in culprit.tensor)
-        return replace(place, cause=suspect.cause, detail=detail, parameter=suspect.weight.name, tensor=tensor)
+        return replace(place, cause=suspect.cause, detail=detail, parameter=suspect.weight.name)
 
 
 def find_suspects(trees: Trees, links: Sequence[Link], partners: Partners, new: Collection[Link]) -> list[Suspect]:
