@@ -202,7 +202,7 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
 
 
 def _compiled_notes(coverage: Coverage, warnings: Sequence[str]) -> list[str]:
-    notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning]
+    notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning or "outside its own call" in warning]
     if coverage.unseen:
         notes.append(
             f"{coverage.unseen:,} calls were not checked, because a compiled dump holds only what its graphs show: "

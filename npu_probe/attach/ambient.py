@@ -25,8 +25,6 @@ from npu_probe.storage.folder import read_header
 class FedModules(ModuleSource):
     """Gets its calls from the tripwire's wrapper, and installs none of its own."""
 
-    observe = ModuleSource._observe
-
     def install(self) -> Callable[[], None]:
         return lambda: None
 

@@ -1,7 +1,9 @@
 """Gives each module its dotted path, with wrappers left out."""
 
 import inspect
+import sys
 import threading
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from npu_probe.recording.call_sites import is_users_file
 from npu_probe.recording.shims import internals
 
 _names_by_method: weakref.WeakKeyDictionary[FunctionType, tuple[str, ...]] = weakref.WeakKeyDictionary()
@@ -53,10 +56,24 @@ def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
+def _running_owner(module: nn.Module) -> nn.Module | None:
+    """The outermost module that holds `module` and is running one of its methods, as in `model.forward(x)`."""
+    owner = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code.co_argcount and is_users_file(code.co_filename):
+            first: Any = frame.f_locals.get(code.co_varnames[0])
+            is_method = issubclass(type(first), nn.Module) and hasattr(type(first), code.co_name)
+            if is_method and code.co_name != "__init__" and (inner := innermost(first)) is not module:
+                owner = inner if any(member is module for member in inner.modules()) else owner
+    return owner
+
+
 class Named:
     __slots__ = (
         "always",
         "argument_names",
+        "has_own_call",
         "label",
         "mutes",
         "op",
@@ -71,6 +88,7 @@ class Named:
         self.reference = reference
         self.label: str | None = None  # if it is no attribute of the model: its name under whichever module calls it
         self.always = False  # the user asked for it, so it is recorded at any level
+        self.has_own_call = False  # its class replaces `__call__`, and that is where it is recorded
         self.mutes = False  # nothing inside it is recorded
 
 
@@ -82,9 +100,23 @@ class Names:
         self._every_module = models is None
         self._root_counts: Counter[str] = Counter()
         self._has_root = False
+        self._roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        self._listener: Callable[[nn.Module, Named, bool], None] = lambda *_: None
         self._lock = threading.RLock()  # two threads may meet a model at once
         for model in models or ():
             self.add_root(model)
+
+    def listen(self, listener: Callable[[nn.Module, Named, bool], None]) -> None:
+        """Tell `listener` of each module that has a name or gets one, and whether it was found in mid-call."""
+        self._listener = listener
+        for named in list(self._by_id.values()):
+            if (module := named.reference()) is not None:
+                listener(module, named, False)
+
+    def model_around(self, module: nn.Module) -> nn.Module | None:
+        """The model that `module` is a part of, unless it is one itself."""
+        models = (model for model in list(self._roots.values()) if model is not module)
+        return next((model for model in models if any(each is module for each in model.modules())), None)
 
     def add_root(self, model: nn.Module) -> None:
         if id(innermost(model)) not in self._by_id:
@@ -113,7 +145,13 @@ class Names:
             label = f"({class_name(module)})"
             self._add(module, join(outer.path, label), label=label)
         elif self._every_module:
-            self._add_root(module)
+            # A loss that is made anew in each step would walk the stack each time, and keep its locals alive.
+            is_passing = self._has_root and next(module.parameters(), None) is None
+            if not is_passing and (owner := _running_owner(module)) is not None:
+                self.add_root(owner)
+                self._add(owner, self._by_id[id(owner)].path, again=True)
+                self._listener(owner, self._by_id[id(owner)], True)
+            self.add_root(module)
         return self._by_id.get(id(module))
 
     def single_out(self, module: nn.Module, path: str) -> Named:
@@ -134,7 +172,7 @@ class Names:
             kind = class_name(module)
             self._root_counts[kind] += 1
             path = f"{kind}#{self._root_counts[kind]}"
-        self._has_root = True
+        self._has_root, self._roots[path] = True, module
         self._add(module, path)
 
     def _add(self, module: nn.Module, path: str, again: bool = False, label: str | None = None) -> None:
@@ -142,6 +180,7 @@ class Names:
         if key not in self._by_id:
             self._by_id[key] = Named(module, path, weakref.ref(module, lambda _: self._by_id.pop(key, None)))
             self._by_id[key].label = label
+            self._listener(module, self._by_id[key], False)
         elif not again:
             return
         for name, child in module.named_children():

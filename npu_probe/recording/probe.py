@@ -31,6 +31,7 @@ from npu_probe.recording.sources.gradients import Gradients
 from npu_probe.recording.sources.graphs.source import DeviceGraphs
 from npu_probe.recording.sources.modules import ModuleSource
 from npu_probe.recording.sources.operators import OperatorMode
+from npu_probe.recording.sources.own_calls import OwnCalls
 from npu_probe.recording.sources.targeted.description import Description
 from npu_probe.recording.sources.targeted.in_graph import save_in_graph, unseen_block
 from npu_probe.recording.sources.targeted.stages import Stages
@@ -108,7 +109,8 @@ class Probe:
         gradients = Gradients(recorder) if follower is None else FollowedGradients(recorder, follower)
         modules = self._modules = self.module_source(recorder, stepper, gradients, watches)
         self._targets = Targets(recorder, modules)
-        for source in (stepper, gradients, modules, self._targets, Updates(recorder)):
+        own_calls = OwnCalls(recorder, stepper, modules.observe)
+        for source in (stepper, gradients, modules, own_calls, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())

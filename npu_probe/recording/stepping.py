@@ -86,6 +86,10 @@ class Stepper:
             recorder.count_root_calls()
             return is_first
 
+    def note_running_root(self, path: str) -> None:
+        """A root was found only when its call had begun, which makes that call this step's."""
+        self._roots_called.add(path)
+
     def _is_called_again(self, path: str) -> bool:
         """The rule `forward`. A loss module stays with its model, and calls that overlap in time stay together."""
         if self._rule != "forward" or path not in self._roots_called:

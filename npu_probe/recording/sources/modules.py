@@ -14,7 +14,7 @@ from torch import nn
 
 from npu_probe.errors import NonFiniteError
 from npu_probe.recording.context import Call, Frame, ThreadState
-from npu_probe.recording.naming import Named, innermost, positional_names
+from npu_probe.recording.naming import Named, class_name, innermost, positional_names
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
@@ -47,12 +47,13 @@ class ModuleSource:
         self._gradients = gradients
         self._watches = watches
         self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
+        self._known_roots: set[str] = set()
         self._records_modules = recorder.config.level in ("mix", "L0")
         self._adds_rows = recorder.config.task == "tokens"
         recorder.before_step_ends(recorder.values.arrivals.end_step)
 
     def install(self) -> Callable[[], None]:
-        original, recorder, observe, roots = nn.Module.__call__, self._recorder, self._observe, self._in_root
+        original, recorder, observe, roots = nn.Module.__call__, self._recorder, self.observe, self._in_root
 
         @internals.hide_from_dynamo(callees_too=False)
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,13 +66,15 @@ class ModuleSource:
 
         return replace_module_call(__call__)
 
-    def _observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def observe(self, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call `original(module, *args, **kwargs)`, count it if it is a root's, and record it if wanted."""
         recorder = self._recorder
         thread = recorder.thread()
         if thread.inside_root and not recorder.live:
             return original(module, *args, **kwargs)
-        named = recorder.names.find(module, thread.frame.module if thread.frame else None)
-        if named is None:
+        caller = thread.frame.module if thread.frame else None
+        named = recorder.names.find(module, caller)
+        if named is None or (caller is module and named.has_own_call):
             return original(module, *args, **kwargs)
         if thread.inside_root or internals.current_node() is not None:
             return self.record(original, module, named, args, kwargs)
@@ -80,22 +83,34 @@ class ModuleSource:
         around = thread.frame
         thread.frame = None if thread.stages else around  # a root stays one inside a stage
         try:
-            self._begin_root(module, is_first_call)
+            self._begin_root(innermost(module), named.path, is_first_call)
             return self.record(original, module, named, args, kwargs)
         finally:
             thread.inside_root, thread.root, thread.frame = False, None, around
             self._in_root.discard(threading.get_ident())
             recorder.sync_mode()
 
-    def _begin_root(self, module: nn.Module, is_first_call: bool) -> None:
+    def _begin_root(self, module: nn.Module, path: str, is_first_call: bool) -> None:
         recorder = self._recorder
         recorder.sync_mode()
         if recorder.live and is_first_call:
             with recorder.guarded("listing the parameters"):
-                for tensor, role, name in recorder.names.constants(innermost(module)):
+                model = None if path in self._known_roots else self._model_around(module, path)
+                for tensor, role, name in recorder.names.constants(module if model is None else model):
                     recorder.values.name_constant(tensor, role, name)
                     if self._watches.wanted:
                         self._watches.watch_constant(tensor, name)
+
+    def _model_around(self, module: nn.Module, path: str) -> nn.Module | None:
+        """The model of a part that is called by itself. Its other parts may be read without ever being called."""
+        self._known_roots.add(path)
+        model = self._recorder.names.model_around(module)
+        if model is not None and not self._recorder.sees_operators:
+            self._recorder.note(
+                f"Parts of {class_name(model)} were called outside its own call, as `model.forward(x)` does. "
+                "At L0, what it computes after the last of them has no record."
+            )
+        return model
 
     def record(
         self, original: Any, module: nn.Module, named: Named, args: tuple[Any, ...], kwargs: dict[str, Any]
