@@ -202,7 +202,9 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
 
 
 def _compiled_notes(coverage: Coverage, warnings: Sequence[str]) -> list[str]:
-    notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning or "outside its own call" in warning]
+    marks = ("only its boundary", "so fused operators", "outside its own call")
+    firsts = (next((warning for warning in warnings if mark in warning), None) for mark in marks)
+    notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning] + [*filter(None, firsts)]
     if coverage.unseen:
         notes.append(
             f"{coverage.unseen:,} calls were not checked, because a compiled dump holds only what its graphs show: "

@@ -45,8 +45,8 @@ class Tripwire:
         observe_module_calls(self._observe)
         patch_when_used()  # here, because a graph may be dumped before any module is called
         starters.append(self._start)
-        watch_compiled_functions()
         keep_mode_keys()
+        watch_compiled_functions()
         SigtermGuard(self._finish).install()
         os.register_at_fork(after_in_child=self._wait_again)
         atexit.register(self._report_silence)

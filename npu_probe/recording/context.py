@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,15 @@ _NODES_PER_GENERATION = 2**18
 _NODES_AFTER_VIEW_WRITE = 2  # an in-place operator on a view gets CopySlices and AsStrided once it has run
 
 
+class Compiled(enum.IntFlag):
+    """What is known of the compiled code that a module call has run itself."""
+
+    NONE = 0
+    ENTERED = enum.auto()
+    WITH_MODULES = enum.auto()  # a graph without taps, into which modules were inlined
+    TAPPED = enum.auto()  # a graph of our backend, which has fed this capture
+
+
 @with_shared_slots
 class Frame:
     """One call of a module, whether or not it gets a record."""
@@ -26,6 +36,7 @@ class Frame:
     __slots__ = (
         "backward_id",
         "call",
+        "compiled",
         "flags",
         "id",
         "module",
@@ -52,6 +63,7 @@ class Frame:
         self.id: int | None = None  # of its record
         self.backward_id: tuple[int, int] | None = None  # a backward pass, and the id of its record in that pass
         self.recomputed = False
+        self.compiled = Compiled.NONE
         self.mutes: bool = outer is not None and outer.mutes  # nothing inside it is recorded
         self.flags: tuple[str, ...] = ()  # for its operators, which cannot see autocast themselves
         self.writes: dict[str, tuple[Known | None, Known]] | None = (
@@ -125,6 +137,14 @@ class ThreadState:
         if step != self._step:
             self._step, self.last_frames = step, {}
             self._age_origins()
+
+    def note_compiled(self, what: Compiled) -> None:
+        """Mark the innermost open module call. A stage has no module."""
+        frame = self.frame
+        while frame is not None and frame.module is None:
+            frame = frame.outer
+        if frame is not None:
+            frame.compiled |= what
 
     def skip_new_nodes(self) -> None:
         self.next_node, self.view_write = internals.next_node_number(), None

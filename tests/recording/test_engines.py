@@ -6,7 +6,8 @@ from torch import nn
 
 import npu_probe
 from tests.cases.engines import DecoratedDecoder, Runner
-from tests.support import find, only
+from tests.cases.workloads import Fn
+from tests.support import find, needs_graph_taps, only
 
 LAYER = ["qkv", "attn.o", "attn", ""]
 DECODER = ["embed", *(f"layers.{index}.{name}".strip(".") for index in range(2) for name in LAYER), ""]
@@ -79,3 +80,68 @@ def test_parts_that_a_method_calls_or_only_reads_have_their_names(record):
     model = Model()
     run = record(None, lambda: model.score(torch.arange(4)))
     assert paths(run, 0) == ["embed"] and only(run, "aten.mm").inputs[1].name == "head.weight"
+
+
+def compiled_runner(how):
+    torch.compiler.reset()
+    runner = Runner("vllm_compiled" if how == "own __call__" else "vllm" if how == "no Dynamo" else "sglang")
+    decoder = runner.model.model
+    if how == "forward":
+        decoder.forward = torch.compile(decoder.forward, backend="eager")
+    elif how == "wrapper":
+        runner.model.model = torch.compile(decoder, backend="eager")
+    elif how == "no Dynamo":  # as a graph that vLLM has loaded from its cache
+        decoder.compiled = lambda ids: torch.nn.functional.embedding(ids, decoder.embed.weight)
+    return runner
+
+
+@pytest.mark.parametrize("level", ["mix", "L0", "L1"])
+@pytest.mark.parametrize(
+    ("how", "is_warm"),
+    [("own __call__", False), ("own __call__", True), ("forward", True), ("wrapper", False), ("no Dynamo", True)],
+)
+def test_a_compiled_inner_model_is_said_aloud_and_is_no_pass(record, how, is_warm, level):
+    runner, results = compiled_runner(how), []
+    if is_warm:
+        runner.serve()
+    with pytest.warns(npu_probe.ProbeWarning, match="Module 'model' is compiled") as caught:
+        run = record(runner.model, lambda: results.append(runner.serve()), step_on="forward", level=level)
+    assert len(caught) == 1 and torch.equal(results[0], compiled_runner(how).serve())
+    result = npu_probe.compare(run, run)
+    assert result.verdict == "inconclusive" and "Module 'model' is compiled" in result.gaps[0]
+    if level == "mix":
+        assert "compiled" in only(run, kind="module", module="model", step=1).flags
+        assert [each.module for each in find(run, "softmax", step=1)] == ["model"] * 2 * (how != "no Dynamo")
+
+
+def test_one_compiled_submodule_among_eager_ones_is_no_pass(record):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    hidden = torch.compile(lambda x: second(x), backend="eager")
+    model = Fn(lambda _, x: hidden(first(x)), first=first, second=second)
+    with pytest.warns(npu_probe.ProbeWarning, match="Module '' is compiled"):
+        assert not record(model, lambda: model(torch.ones(2)), level="L0").complete
+
+
+def test_a_compiled_function_without_modules_is_said_aloud_and_judged_at_the_edge(record):
+    fused = torch.compile(lambda x: x.sin(), backend="eager")
+    model = Fn(lambda _, x: fused(x), unused=nn.ReLU())
+    with pytest.warns(npu_probe.ProbeWarning, match="calls a function that is compiled"):
+        run = record(model, lambda: model(torch.ones(2)))
+    result = npu_probe.compare(run, run)
+    assert result.passed and "calls a function that is compiled" in " ".join(result.notes)
+
+
+def test_a_model_that_is_given_compiled_is_judged_at_its_boundary():
+    model = nn.Sequential(nn.Linear(2, 2))
+    with pytest.warns(npu_probe.ProbeWarning, match="only its boundary"):
+        result = npu_probe.compare(torch.compile(model, backend="eager"), model, inputs=(torch.ones(1, 2),))
+    assert result.passed and "only its boundary" in " ".join(result.notes)
+
+
+@needs_graph_taps
+def test_our_backend_leaves_nothing_unseen(record):
+    runner = Runner("vllm")
+    decoder = runner.model.model
+    decoder.compiled = torch.compile(decoder.forward, backend="npu_probe", options={"inner": "eager"})
+    run = record(runner.model, runner.serve, step_on="forward")
+    assert run.complete and only(run, kind="module", module="model.layers.1.qkv", step=1)

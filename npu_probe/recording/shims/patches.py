@@ -157,6 +157,28 @@ def observe_compiled_graphs(replace: Callable[[Any, Any], Any]) -> Undo:
     return undo.close
 
 
+def observe_compiled_calls(callback: Callable[[], None]) -> Undo:
+    """Call back just before Dynamo is switched on, as it is for each call of what `torch.compile` returned."""
+    undo = contextlib.ExitStack()
+
+    def install() -> None:
+        owner, name = sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
+        original: Any = getattr(owner, name, None)
+        notify = internals.hide_from_dynamo(callees_too=True)(callback)
+
+        @internals.hide_from_dynamo(callees_too=False)
+        def set_eval_frame(handler: object) -> object:
+            if handler is not None:
+                notify()
+            return original(handler)
+
+        if original is not None:
+            undo.callback(patch(owner, name, set_eval_frame))
+
+    undo.callback(when_imported("torch._dynamo", install))
+    return undo.close
+
+
 def admit_higher_order_operators(mode: type) -> Undo:
     """torch 2.7 wants a rule for each such operator and mode, and raises without."""
     if hasattr(internals.TorchDispatchMode, "supports_higher_order_operators"):

@@ -19,6 +19,7 @@ from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.selection import Choice
 from npu_probe.recording.shims import internals
 from npu_probe.recording.shims.patches import replace_module_call
+from npu_probe.recording.sources.compiled.unseen import UnseenCode
 from npu_probe.recording.sources.gradients import GradientEdges, Gradients
 from npu_probe.recording.sources.targeted.watches import Watches
 from npu_probe.recording.stepping import Stepper
@@ -47,6 +48,7 @@ class ModuleSource:
         self._gradients = gradients
         self._watches = watches
         self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
+        self._unseen = UnseenCode(recorder)
         self._known_roots: set[str] = set()
         self._records_modules = recorder.config.level in ("mix", "L0")
         self._adds_rows = recorder.config.task == "tokens"
@@ -140,6 +142,11 @@ class ModuleSource:
         finally:
             thread.claim_nodes_for(frame)
             thread.frame, frame.module = caller, None
+        if (frame.compiled or named.has_own_call) and recorder.live and not frame.mutes:
+            with recorder.guarded(f"looking for compiled code in module {named.path!r}"):
+                call = opened.call if opened is not None else None
+                if self._unseen.report(thread, frame, module, named) and call and "compiled" not in call.flags:
+                    call.flags += ("compiled",)
         if opened is not None:
             try:
                 with internals.no_torch_function():
@@ -165,8 +172,6 @@ class ModuleSource:
             flags += ("recomputed",)
         if internals.runs_compiled(module):
             flags += ("compiled",)
-            hidden = "its submodules and fused operators have records only with the backend 'npu_probe'"
-            recorder.note(f"Module {named.path!r} is compiled: {hidden}.")
             module = innermost(module)
         choice = recorder.selection.choose(named.path, named.op)
         wanted = named.always or (self._records_modules and choice.record and not frame.mutes)

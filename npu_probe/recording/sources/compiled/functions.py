@@ -28,12 +28,7 @@ def active_ledger() -> Ledger | None:
 
 def announced(graph: fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Call it while Dynamo compiles `graph`. The result starts the probe, counts steps and says what is unseen."""
-    capture = active_capture()
-    if (
-        FEEDS_ACTIVE_PROBE in graph.meta
-        or (capture and capture.recorder.thread().inside_root)
-        or not _runs_a_model(graph)
-    ):
+    if FEEDS_ACTIVE_PROBE in graph.meta or not _runs_a_model(graph):
         return compiled
     code, _ = compiler.frame_being_compiled()
 

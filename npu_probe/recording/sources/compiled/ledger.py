@@ -6,7 +6,7 @@ import weakref
 from torch import nn
 
 from npu_probe.errors import warn
-from npu_probe.recording.context import Call, Frame, ThreadState
+from npu_probe.recording.context import Call, Compiled, Frame, ThreadState
 from npu_probe.recording.naming import class_name, innermost, join
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import compiler, internals
@@ -44,6 +44,7 @@ class Ledger:
     def enter(self, callers: Callers, function: str) -> Opened | None:
         """Count a root call if this graph begins one, and return the innermost module call around the graph."""
         thread = self.recorder.thread()
+        thread.note_compiled(Compiled.TAPPED)
         still_open = [marks.get(self) for _, marks in callers.modules]
         self.close_calls(keep=sum(each in still_open for each in self._open.get(thread, ())))
         outer = None if thread.frame is None else Opened(thread.frame, thread.frame.module)
@@ -70,6 +71,7 @@ class Ledger:
         """The same for a graph without taps. With no module call around it, not even its results are recorded."""
         recorder = self.recorder
         if recorder.thread().inside_root or internals.current_node() is not None:
+            recorder.thread().note_compiled(Compiled.WITH_MODULES)
             return
         if callers.modules and recorder.names.find(callers.modules[0][0], None) is None:
             return  # not one of the capture's models
