@@ -31,6 +31,7 @@ _HELP = {
     "phases": "Any of forward,backward,optimizer.",
     "token_range": "First and last root call, such as 0-3.",
     "step_on": "auto, optimizer, forward or manual.",
+    "skip_inside": "Glob on functions to leave out, such as a warm-up.",
     "on_nonfinite": "record, warn or raise.",
     "max_bytes": "Disk budget of each rank, such as 20GB.",
     "queue_bytes": "Memory for what waits to be written.",
@@ -42,7 +43,7 @@ _HELP = {
     "monitor": "true: follow gradients and optimizer state instead.",
     "torchair": "Have torchair dump: ge, fx or aclgraph.",
 }
-_REPEATABLE = ("steps", "ranks", "include", "exclude", "tensors", "phases", "watch")
+_REPEATABLE = ("steps", "ranks", "include", "exclude", "tensors", "phases", "skip_inside", "watch")
 
 
 def _flag_for_each_option(command: F) -> F:

@@ -136,6 +136,7 @@ class Config:
     phases: tuple[str, ...] = _option(_phases, PHASES)
     token_range: tuple[int, int] | None = _option(parse.token_range, None)
     step_on: str = _option(parse.choice("manual", "auto", "optimizer", "forward"), "manual")
+    skip_inside: tuple[str, ...] = _option(parse.globs, ())
     on_nonfinite: str = _option(parse.choice("record", "warn", "raise"), "record")
     max_bytes: int | None = _option(parse.size, None)
     queue_bytes: int = _option(parse.size, 256 * 2**20)

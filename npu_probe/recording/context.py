@@ -98,8 +98,8 @@ class Origin(NamedTuple):
 class ThreadState:
     __slots__ = (
         "__weakref__", "_older_origins", "_origins", "_step", "backward_depth", "called_model", "frame", "graph_depth",
-        "has_mode", "in_kernel", "in_operator", "inside_root", "keeps_mode", "last_frames", "next_node", "number",
-        "root", "stages", "updating", "view_write",
+        "has_mode", "in_kernel", "in_operator", "in_skipped_root", "inside_root", "keeps_mode", "last_frames",
+        "next_node", "number", "root", "stages", "updating", "view_write",
     )  # fmt: skip
 
     def __init__(self, number: int) -> None:
@@ -109,6 +109,7 @@ class ThreadState:
         self.in_kernel = False  # its stages stand for the operators of its launch
         self.in_operator = False  # inside the Python kernel of a custom operator
         self.inside_root = False
+        self.in_skipped_root = False  # that root call is left out, by `skip_inside`
         self.root: int | None = None  # the index of the root call that it is inside
         self.graph_depth = 0  # how many compiled graphs it is inside
         self.last_frames: dict[str, Frame] = {}  # of each module, for the accumulation of its parameters' gradients

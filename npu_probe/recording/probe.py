@@ -259,10 +259,16 @@ def _make_active(probe: Probe | None) -> None:
 def _report_emptiness(recorder: Recorder) -> None:
     config = recorder.config
     unmatched = ", ".join(recorder.selection.unmatched())
+    if recorder.skipped is not None and not recorder.skipped.have_run and config.follow is None:
+        unused = f"Nothing ran inside a function that `skip_inside` names ({', '.join(config.skip_inside)})."
+        recorder.note(unused)
+        warn(f"{unused} Patterns are globs on bare function names.")
     if not (recorder.recorded_any or recorder.writer.failed or recorder.has_device_failed):
         causes = [f"{unmatched} matched nothing"] if unmatched and config.include else []
         if recorder.paused or not recorder.enabled:
             causes.append("recording was paused" if recorder.enabled else "`enabled` is false")
+        if recorder.warms_up:
+            causes.append("no model was called outside the functions that `skip_inside` names")
         if config.steps.ranges:
             causes.append(f"`steps` is {config.steps}, and the run ended in step {recorder.step}")
         cause = "; ".join(causes) or "no selected call ran. At L0, call `model(x)`, not `model.forward(x)`"

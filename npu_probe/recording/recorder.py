@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from npu_probe.recording.context import Call, Frame, Origin, ThreadState
 from npu_probe.recording.naming import Names
 from npu_probe.recording.nonfinite import NonFiniteGuard
 from npu_probe.recording.passes import BackwardPasses
-from npu_probe.recording.selection import Selection
+from npu_probe.recording.selection import Selection, SkippedFunctions
 from npu_probe.recording.shims import internals
 from npu_probe.recording.tape import Tape
 from npu_probe.recording.threads import Threads
@@ -40,7 +41,8 @@ class Recorder:
         "_before_step_ends", "_carried_over", "_displaced", "_first_value", "_guard", "_has_switch", "_has_warned",
         "_notes", "_phases", "_step_open", "_steps_are_tokens", "_tokens", "call_counts", "call_sites", "closed",
         "config", "enabled", "interruptions", "live", "lock", "names", "next_id", "passes", "paused", "recorded_any",
-        "root", "sees_operators", "selection", "step", "tape", "thread", "threads", "values", "writer",
+        "root", "sees_operators", "selection", "skipped", "step", "tape", "thread", "threads", "values",
+        "warms_up", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -52,6 +54,7 @@ class Recorder:
         self.sees_operators = config.level in ("mix", "L1", "L2")  # otherwise only watches and stages need the mode
         self.names = Names(models)
         self.selection = Selection(config)
+        self.skipped = SkippedFunctions(config.skip_inside) if config.skip_inside else None
         self.call_sites = CallSites()
         self.values = Values(
             Meter(config, writer, self.note),
@@ -72,13 +75,14 @@ class Recorder:
         self._first_value = 0  # the values with lower ids were made in earlier steps
         self._carried_over: set[int] = set()  # those of them whose lines this step repeats
         self._phases = frozenset(config.phases)
-        self._tokens = config.token_range
+        self.select_tokens(config.token_range)
         self._steps_are_tokens = False
         self._before_step_ends: list[Callable[[], None]] = []
 
         self.live = False  # records are wanted now
         self.closed = False
         self.paused = False
+        self.warms_up = self.skipped is not None  # until the first root call that counts
         self.enabled = config.enabled
         self._has_switch = False  # otherwise `enabled` stays as it is
         self.interruptions = 0  # how often recording has stopped while the run went on
@@ -99,7 +103,8 @@ class Recorder:
 
     def select_tokens(self, tokens: tuple[int, int] | None) -> None:
         """Replace the configuration's `token_range`."""
-        self._tokens = tokens
+        # The short path asks `wants` only where there is a range, so `skip_inside` needs one too.
+        self._tokens = tokens or (None if self.skipped is None else (0, sys.maxsize))
 
     def count_root_calls(self, count: int = 1) -> None:
         self.root = (-1 if self.root is None else self.root) + count
@@ -163,6 +168,17 @@ class Recorder:
         self.enabled = enabled
         self._update_live()
 
+    def end_warm_up(self) -> None:
+        self.warms_up = False
+        self._update_live()
+
+    def skips(self) -> bool:
+        """Whether `skip_inside` leaves out what this thread does now. A device graph is kept for its later replays."""
+        if self.skipped is None or self.tape is not None:
+            return False
+        thread = self.thread()
+        return thread.in_skipped_root if thread.inside_root else self.skipped.are_running()
+
     def set_displaced(self, displaced: bool) -> None:
         self._displaced = displaced
         self._update_live()
@@ -191,7 +207,8 @@ class Recorder:
 
     def _update_live(self) -> None:
         with self.lock:
-            live = self._step_open and self.enabled and not (self.paused or self._displaced or self.writer.failed)
+            is_stopped = self.paused or self.warms_up or self._displaced or self.writer.failed
+            live = self._step_open and self.enabled and not is_stopped
             if self.tape is not None:
                 live = self.tape.records
             self.interruptions += not live
@@ -212,7 +229,7 @@ class Recorder:
         tokens = self._tokens
         if tokens is not None and not (self._steps_are_tokens or self.tape or tokens[0] <= (root or 0) <= tokens[1]):
             return False
-        return self.live and phase in self._phases
+        return self.live and phase in self._phases and (self.skipped is None or not self.skips())
 
     @accelerated
     def open_frame(self, thread: ThreadState, path: str, recomputed: bool) -> Frame:

@@ -1,8 +1,10 @@
-"""Applies `include`, `exclude` and `tensors` to module paths and operator names."""
+"""Applies `include`, `exclude` and `tensors` to module paths and operator names, and `skip_inside` to the stack."""
 
 import re
+import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from types import FrameType
 from typing import Any, NamedTuple
 
 from npu_probe.config import Config
@@ -54,6 +56,30 @@ class Selection:
         hits = {(option, pattern) for pattern in self._patterns[option] if matches(pattern, names)}
         self._matched |= hits
         return bool(hits)
+
+
+class SkippedFunctions:
+    """The Python functions that `skip_inside` names."""
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self._patterns = patterns
+        self._is_named: dict[str, bool] = {}
+
+    def are_running(self) -> bool:
+        """Whether this thread is inside one."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            name = frame.f_code.co_name
+            if name not in self._is_named:
+                self._is_named[name] = any(matches(pattern, [name]) for pattern in self._patterns)
+            if self._is_named[name]:
+                return True
+            frame = frame.f_back
+        return False
+
+    @property
+    def have_run(self) -> bool:
+        return any(self._is_named.values())
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:

@@ -72,6 +72,8 @@ class Stepper:
         with self._lock:
             if self._updated or self._is_called_again(path):
                 self.advance()
+            if recorder.warms_up:
+                recorder.end_warm_up()
             for callback in self._at_root_calls:
                 callback()
             thread = recorder.thread()
@@ -88,7 +90,8 @@ class Stepper:
 
     def note_running_root(self, path: str) -> None:
         """A root was found only when its call had begun, which makes that call this step's."""
-        self._roots_called.add(path)
+        if not self._recorder.skips():
+            self._roots_called.add(path)
 
     def _is_called_again(self, path: str) -> bool:
         """The rule `forward`. A loss module stays with its model, and calls that overlap in time stay together."""
@@ -100,6 +103,8 @@ class Stepper:
 
     def before_replay(self, paths: list[str]) -> int:
         """Counts the root calls in a device graph, which all stay in one step. Returns the index of the first."""
+        if self._recorder.skips():
+            return 0  # `wants` turns its records down
         with self._lock:
             self.before_root_call(paths[0])
             self._roots_called.update(paths)
@@ -110,7 +115,7 @@ class Stepper:
     def note_update(self) -> None:
         if self._recorder.tape is not None:
             self._recorder.tape.updates = True
-        else:
+        elif not self._recorder.skips():
             self._updated |= self._rule == "optimizer"
 
     @internals.hide_from_dynamo(callees_too=True)

@@ -17,7 +17,10 @@ from npu_probe.storage import format as fmt
 from npu_probe.storage.reader import Run, load
 from npu_probe.storage.records import Record, Value
 
-_INHERITED = ("level", "steps", "ranks", "include", "exclude", "phases", "token_range", "max_tensor_bytes")
+_INHERITED = (
+    *("level", "steps", "ranks", "include", "exclude", "phases", "token_range", "skip_inside"),
+    "max_tensor_bytes",
+)
 
 
 def open_leader(path: Path) -> Run:

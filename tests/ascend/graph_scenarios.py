@@ -43,6 +43,23 @@ def a_replay_is_a_root_call(folder):
         assert [r.outputs[0].shape[0] for r in find(run, "Net")] == [(64, 8)[sum(at) % 2] for at in expected]
 
 
+def a_graph_from_the_warm_up_is_followed(folder):
+    model, (x, *_) = make("npu")
+
+    def warm_up(graph=None):
+        model(x)
+        graph = graph or graph_of("npu", lambda: model(x))[0]
+        graph.replay()
+        return graph
+
+    with npu_probe.capture(model, folder, step_on="forward", skip_inside="warm_up"):
+        graph = warm_up()
+        graph.replay()
+        warm_up(graph).replay()
+    run = npu_probe.load(folder)
+    assert roots(run) == [(0, 0), (1, 0)] and run.complete
+
+
 def a_training_step_replays(folder):
     for replays in (True, False):
         model, (x, *_) = make("npu")
@@ -203,6 +220,7 @@ def l2_brackets_the_selected_operators(folder):
 
 SCENARIOS = [
     a_replay_is_a_root_call,
+    a_graph_from_the_warm_up_is_followed,
     a_training_step_replays,
     graphs_inside_a_call_feed_each_other,
     the_writer_has_no_device_work_during_a_capture,

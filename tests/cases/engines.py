@@ -94,7 +94,7 @@ class Runner:
         return self._run(ids)
 
     def _dummy_run(self):
-        self.execute_model(torch.zeros(6, dtype=torch.long))
+        self.execute_model(torch.zeros(4, dtype=torch.long)).sum()
 
     def serve(self, warm_ups=0):
         """Three steps, with dummy runs before and between them."""

@@ -1,5 +1,8 @@
 """Serving engines: their custom operators, their ways of calling modules, and their warm-up."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +10,7 @@ from torch import nn
 import npu_probe
 from tests.cases.engines import DecoratedDecoder, Runner
 from tests.cases.workloads import Fn
-from tests.support import find, needs_graph_taps, only
+from tests.support import ROOT, environment, find, needs_graph_taps, only
 
 LAYER = ["qkv", "attn.o", "attn", ""]
 DECODER = ["embed", *(f"layers.{index}.{name}".strip(".") for index in range(2) for name in LAYER), ""]
@@ -145,3 +148,68 @@ def test_our_backend_leaves_nothing_unseen(record):
     decoder.compiled = torch.compile(decoder.forward, backend="npu_probe", options={"inner": "eager"})
     run = record(runner.model, runner.serve, step_on="forward")
     assert run.complete and only(run, kind="module", module="model.layers.1.qkv", step=1)
+
+
+@pytest.mark.parametrize("level", ["mix", "L0", "L1"])
+def test_dummy_runs_are_neither_recorded_nor_counted(record, level):
+    plain, options = Runner("vllm"), {"step_on": "forward", "level": level, "steps": "1-2"}
+    reference = record(plain.model, plain.serve, **options)
+    busy = Runner("vllm")
+    target = record(busy.model, lambda: busy.serve(warm_ups=2), skip_inside="_dummy_*", **options)
+    assert [each.name for each in target.records()] == [each.name for each in reference.records()]
+    assert npu_probe.compare(target, reference).passed and not target.warnings
+
+
+def test_a_warm_up_that_trains_ends_no_step_and_one_between_forward_and_backward_loses_nothing(record):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def train(between=lambda: None):
+        loss = model(torch.ones(2)).sum()
+        between()
+        loss.backward()
+        optimizer.step()
+
+    def warm_up():
+        train()
+
+    def evaluate():
+        npu_probe.save("skipped", model(torch.zeros(2)))
+
+    options = {"step_on": "optimizer", "level": "L0", "skip_inside": "warm_up,evaluate"}
+    run = record(model, lambda: (warm_up(), train(evaluate), warm_up(), train()), **options)
+    phases = ("forward", "backward", "optimizer")
+    assert [(each.step, each.phase) for each in run.records()] == [(step, each) for step in (0, 1) for each in phases]
+
+
+@needs_graph_taps
+def test_a_warm_up_of_a_compiled_function_is_left_out(record):
+    model = nn.Sequential(nn.Linear(2, 2))
+    compiled = torch.compile(lambda x: model(x), backend="npu_probe", options={"inner": "eager"})
+
+    def call(x):
+        return compiled(torch.full((1, 2), x))
+
+    def warm_up():
+        call(0.0)
+
+    options = {"step_on": "forward", "skip_inside": "warm_up"}
+    run = record(model, torch.no_grad()(lambda: (warm_up(), call(1.0), warm_up(), call(2.0))), **options)
+    assert [(each.step, each.inputs[0].max) for each in find(run, "Linear")] == [(0, 1), (1, 2)]
+
+
+def test_skip_inside_says_when_it_matches_nothing_or_everything(record):
+    runner = Runner("vllm")
+    with pytest.warns(npu_probe.ProbeWarning, match="Nothing ran inside.*dumy_run"):
+        record(runner.model, runner.serve, skip_inside="dumy_run")
+    with pytest.warns(npu_probe.ProbeWarning, match="Nothing was recorded.*skip_inside"):
+        record(runner.model, runner.serve, skip_inside="serve")
+
+
+@pytest.mark.slow
+def test_an_unedited_engine(tmp_path):
+    options = ["-o", tmp_path, "--skip-inside", "_dummy_*,profile_run"]
+    command = [sys.executable, "-m", "npu_probe", "run", *options, "--", sys.executable, "-m", "tests.cases.engines"]
+    subprocess.run([*command, "sglang"], cwd=ROOT, env=environment(), check=True)
+    run = npu_probe.load(tmp_path)
+    assert run.complete and not run.warnings and [paths(run, step) for step in run.steps] == [PATHS] * 3

@@ -72,7 +72,7 @@ class ModuleSource:
         """Make the call `original(module, *args, **kwargs)`, count it if it is a root's, and record it if wanted."""
         recorder = self._recorder
         thread = recorder.thread()
-        if thread.inside_root and not recorder.live:
+        if thread.inside_root and (not recorder.live or (thread.in_skipped_root and recorder.skips())):
             return original(module, *args, **kwargs)
         caller = thread.frame.module if thread.frame else None
         named = recorder.names.find(module, caller)
@@ -80,6 +80,8 @@ class ModuleSource:
             return original(module, *args, **kwargs)
         if thread.inside_root or internals.current_node() is not None:
             return self.record(original, module, named, args, kwargs)
+        if recorder.skips():
+            return self._skip(thread, original, module, args, kwargs)
         is_first_call = self._stepper.enter_root(named.path)
         self._in_root.add(threading.get_ident())
         around = thread.frame
@@ -91,6 +93,17 @@ class ModuleSource:
             thread.inside_root, thread.root, thread.frame = False, None, around
             self._in_root.discard(threading.get_ident())
             recorder.sync_mode()
+
+    def _skip(
+        self, thread: ThreadState, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Make a root call that is neither recorded nor counted."""
+        thread.inside_root = thread.in_skipped_root = True
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            thread.inside_root = thread.in_skipped_root = False
+            self._recorder.sync_mode()
 
     def _begin_root(self, module: nn.Module, path: str, is_first_call: bool) -> None:
         recorder = self._recorder

@@ -85,6 +85,8 @@ class Execution:
 
     def _begin(self, arguments: Sequence[Any]) -> bool:
         recorder, outline = self.recorder, self._outline
+        if recorder.skips():
+            return False
         callers = find_callers(outline.code)
         around = self.ledger.enter(callers, outline.code.co_name)
         if not recorder.live:

@@ -70,6 +70,8 @@ class Ledger:
     def enter_unseen(self, callers: Callers, function: str) -> None:
         """The same for a graph without taps. With no module call around it, not even its results are recorded."""
         recorder = self.recorder
+        if recorder.skips():
+            return
         if recorder.thread().inside_root or internals.current_node() is not None:
             recorder.thread().note_compiled(Compiled.WITH_MODULES)
             return

@@ -88,6 +88,8 @@ class Targets:
         def traced(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or not recorder.live:
                 return function(*args, **kwargs)
+            if recorder.skips():
+                return function(*args, **kwargs)
             frame = recorder.thread().frame
             named = Named(stand_in, join(frame.path if frame else "", f"({name})"), weakref.ref(stand_in))
             named.op, named.argument_names, named.always = name, argument_names, True
