@@ -113,8 +113,11 @@ class PrecisionDebugger:
             session.probe.flush()
 
     @classmethod
-    def step(cls) -> None:
+    def step(cls, dump: bool = True) -> None:
+        """vllm-ascend passes `dump=False` after a dummy run, which is no step."""
         session = _current()
+        if not dump:
+            return
         session.step += 1
         if session.probe is not None:
             session.probe.step()

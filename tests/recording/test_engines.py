@@ -1,5 +1,8 @@
 """Serving engines: their custom operators, their ways of calling modules, and their warm-up."""
 
+import json
+import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +13,7 @@ from torch import nn
 import npu_probe
 from tests.cases.engines import DecoratedDecoder, Runner
 from tests.cases.workloads import Fn
-from tests.support import ROOT, environment, find, needs_graph_taps, only
+from tests.support import ROOT, environment, find, needs_graph_taps, only, run_script
 
 LAYER = ["qkv", "attn.o", "attn", ""]
 DECODER = ["embed", *(f"layers.{index}.{name}".strip(".") for index in range(2) for name in LAYER), ""]
@@ -213,3 +216,31 @@ def test_an_unedited_engine(tmp_path):
     subprocess.run([*command, "sglang"], cwd=ROOT, env=environment(), check=True)
     run = npu_probe.load(tmp_path)
     assert run.complete and not run.warnings and [paths(run, step) for step in run.steps] == [PATHS] * 3
+
+
+@pytest.mark.slow
+def test_vllm_ascends_dump_option_through_the_documented_package(tmp_path):
+    page = (ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    subprocess.run(re.search(r"mkdir -p shim.*\n.*", page)[0], shell=True, cwd=tmp_path, check=True)
+    config = json.loads(re.search(r"--additional-config '(.*)'", page)[1])["dump_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config | {"statistics": {"list": []}}))
+    script = """
+        import os, torch
+        from msprobe.pytorch import PrecisionDebugger
+        from tests.cases.engines import Runner
+
+        runner, debugger = Runner("vllm"), PrecisionDebugger("config.json")
+        for is_real in (True, False, True):
+            runner._dummy_run()
+            debugger.start(runner.model, scheduled_tokens={"request": 4})
+            if is_real:
+                runner.execute_model(torch.arange(4))
+            assert hasattr(debugger, "stop")
+            debugger.stop()
+            debugger.step(**({} if is_real else {"dump": False}))
+        os._exit(0)  # a worker is killed, and never closes the debugger
+    """
+    run_script(tmp_path, script, PYTHONPATH=os.pathsep.join(map(str, (tmp_path / "shim", ROOT))))
+    run = npu_probe.load(tmp_path / "runs/npu")
+    assert run.complete and [paths(run, step) for step in (0, 1)] == [[*PATHS, ""]] * 2
+    assert len(find(run, "softmax")) == 4
