@@ -27,6 +27,7 @@ from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.shims.mode_keys import keep_mode_keys
 from npu_probe.recording.sources.compiled.watching import watch_compiled_functions
+from npu_probe.recording.sources.direct_collectives import DirectCollectives
 from npu_probe.recording.sources.gradients import Gradients
 from npu_probe.recording.sources.graphs.source import DeviceGraphs
 from npu_probe.recording.sources.modules import ModuleSource
@@ -112,6 +113,7 @@ class Probe:
         own_calls = OwnCalls(recorder, stepper, modules.observe)
         for source in (stepper, gradients, modules, own_calls, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
+        self._undo.callback(DirectCollectives(recorder).install())
         self._undo.callback(patch_when_used())
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())

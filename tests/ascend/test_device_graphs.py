@@ -53,7 +53,7 @@ def test_an_unedited_script_whose_first_module_call_is_inside_a_capture(tmp_path
 def test_the_real_torch_npu_has_what_we_call(tmp_path):
     script = """
     import inspect, pytest, torch, torch_npu, npu_probe
-    from npu_probe.ascend import graph_runtime
+    from npu_probe.ascend import graph_runtime, hccl
 
     npu, graphs = torch_npu.npu, torch_npu.npu.graphs
     for function in (npu.synchronize, npu.init_dump, npu.finalize_dump, npu.is_initialized, npu.current_device):
@@ -63,9 +63,15 @@ def test_the_real_torch_npu_has_what_we_call(tmp_path):
         npu_probe.capture("l2", level="L2")
     with npu_probe.capture("run"):
         torch.ones(1)
+        backend = torch_npu._C._distributed_c10d.ProcessGroupHCCL
+        assert all(inspect.isfunction(getattr(backend, name)) for name in hccl.METHODS)
         for name in graph_runtime.TASK_GROUP + graph_runtime.TASK_UPDATE:
             assert hasattr(getattr(graphs, name), "__wrapped__")
         assert all(hasattr(getattr(npu.NPUGraph, n), "__wrapped__") for n in ("capture_begin", "capture_end", "replay"))
+    assert not any(inspect.isfunction(getattr(backend, name)) for name in hccl.METHODS)
+    for name in ("reduce_scatter_tensor_uneven", "all_gather_into_tensor_uneven", "alltoallvc"):
+        keywords = inspect.signature(hccl.METHODS[name]).parameters
+        assert all(f"{keyword}: " in getattr(backend, name).__doc__ for keyword in keywords)
     assert graph_runtime.opens_task_groups(object.__new__(graphs._GraphDispatchMode))
     """
     run_script(tmp_path, script, **placeholder_cann.build(tmp_path))

@@ -57,7 +57,9 @@ def work_class() -> Any:
 
 
 def work_in(result: Any) -> Any:
-    """The Work that a c10d operator returned, or None."""
+    """The Work that a c10d operator or a backend's method returned, or None."""
+    if isinstance(result, work_class()):
+        return result
     boxed = result[-1] if isinstance(result, tuple) else result
     return work_class().unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
 
@@ -67,6 +69,15 @@ def process_group(argument: Any) -> Any:
     if isinstance(argument, str):
         return _C._distributed_c10d._resolve_process_group(argument)
     return _C._distributed_c10d.ProcessGroup.unbox(argument) if isinstance(argument, torch.ScriptObject) else argument
+
+
+def group_of_backend(backend: Any) -> Any:
+    """The process group that runs its collectives on this backend."""
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        for each in (group._get_backend(device) for device in group._device_types):
+            if backend is getattr(each, "wrapped_pg", each):  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+                return group
+    raise LookupError("its backend is of no process group")
 
 
 def reduction_name(boxed: Any) -> str | None:

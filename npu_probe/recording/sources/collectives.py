@@ -33,6 +33,7 @@ class Collectives:
     def begin(self, facts: OpFacts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
         arguments = facts.by_name(args, kwargs)
         group = distributed.process_group(arguments.pop("group_name" if facts.is_functional else "process_group"))
+        arguments.pop("start", None)  # of a `BackendMethod`
         if not isinstance(arguments.get("reduce_op", ""), str):
             arguments["reduce_op"] = distributed.reduction_name(arguments["reduce_op"])
             if arguments["reduce_op"] is None:

@@ -1,6 +1,6 @@
 """What an operator does with its arguments, worked out once from its schema."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,17 @@ OTHER_FORMULA_NODES = {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "Ma
 _OTHER_FORMULA_OPS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_svdvals", "linalg_eigvalsh"}
 
 
+class BackendMethod:
+    """A collective that is no operator, in the form of one. It writes `output`, and `start` makes the real call."""
+
+    def __init__(self, name: str, is_transfer: bool) -> None:
+        self.name = name
+        self.is_transfer = is_transfer
+
+    def __call__(self, *, start: Callable[[], Any], **_: Any) -> Any:
+        return start()
+
+
 @with_shared_slots
 class OpFacts:
     """The defaults fit any callable, such as a higher-order operator, which has no schema."""
@@ -92,6 +103,10 @@ class OpFacts:
             self._read_distributed(*internals.schema_of(op).name.split("::"))
             if op.namespace in operators.NAMESPACES:
                 self._read_ascend(*self.name.split(".")[1:])
+        elif isinstance(op, BackendMethod):
+            self.name, self.collective, self.is_transfer = f"hccl.{op.name}.default", op.name, op.is_transfer
+            self.written = self.overwritten = frozenset({"output"})
+            self.is_custom = False
         # It only reads its arguments, and returns new tensors or views.
         self.is_plain = not (
             self.is_custom
