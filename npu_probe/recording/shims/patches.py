@@ -36,6 +36,23 @@ def observe_module_calls(observe: Observer) -> Undo:
     return replace_module_call(__call__)
 
 
+def observe_method(owner: type, name: str, observe: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Undo:
+    """Pass each eager call of a method through `observe`, which gets the method, the instance and the arguments."""
+    original, is_open = getattr(owner, name), [True]
+
+    @functools.wraps(original)
+    @internals.hide_from_dynamo(callees_too=False)
+    def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or not is_open:
+            return original(instance, *args, **kwargs)
+        return observe(original, instance, args, kwargs)
+
+    undo = contextlib.ExitStack()
+    undo.callback(patch(owner, name, method))
+    undo.callback(is_open.clear)
+    return undo.close
+
+
 def replace_module_call(replacement: Callable[..., Any]) -> Undo:
     """Make `replacement` the `__call__` of all modules. It has to step aside by itself while Dynamo traces."""
     unpatch = patch(nn.Module, "__call__", replacement)

@@ -5,12 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from npu_probe.ascend import hccl
-from npu_probe.patching import patch
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import distributed, internals
+from npu_probe.recording.shims.patches import observe_method
 from npu_probe.recording.sources.op_facts import BackendMethod
 
 _OPERATORS = {name: BackendMethod(name, name in hccl.TRANSFERS) for name in hccl.METHODS}
@@ -30,25 +28,19 @@ class DirectCollectives:
     def _wrap_all(self, backend: type) -> None:
         for name in hccl.METHODS:
             if hasattr(backend, name):
-                self._undo.callback(patch(backend, name, self._wrapped(name, getattr(backend, name))))
+                self._undo.callback(observe_method(backend, name, functools.partial(self._observe, name)))
 
-    def _wrapped(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _observe(self, name: str, original: Any, backend: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
-
-        @functools.wraps(original)
-        @internals.hide_from_dynamo(callees_too=True)
-        def method(backend: Any, /, *args: Any, **kwargs: Any) -> Any:
-            start, mode = functools.partial(original, backend, *args, **kwargs), recorder.threads.mode
-            # As for any operator, the mode is off meanwhile. So it does not see torch_npu's own wrapper as well.
-            if torch.compiler.is_compiling() or mode is None or not internals.set_mode(mode, False):
-                return start()
-            try:
-                arguments = None
-                with recorder.guarded(f"reading the arguments of HCCL's {name}"):
-                    group = distributed.group_of_backend(backend)
-                    arguments = hccl.METHODS[name](*args, **kwargs) | {"process_group": group, "start": start}
-                return start() if arguments is None else mode.__torch_dispatch__(_OPERATORS[name], (), (), arguments)
-            finally:
-                internals.set_mode(mode, True)
-
-        return method
+        start, mode = functools.partial(original, backend, *args, **kwargs), recorder.threads.mode
+        # As for any operator, the mode is off meanwhile. So it does not see torch_npu's own wrapper as well.
+        if mode is None or not internals.set_mode(mode, False):
+            return start()
+        try:
+            arguments = None
+            with recorder.guarded(f"reading the arguments of HCCL's {name}"):
+                group = distributed.group_of_backend(backend)
+                arguments = hccl.METHODS[name](*args, **kwargs) | {"process_group": group, "start": start}
+            return start() if arguments is None else mode.__torch_dispatch__(_OPERATORS[name], (), (), arguments)
+        finally:
+            internals.set_mode(mode, True)

@@ -1,21 +1,17 @@
 """Records modules whose class has its own `__call__` that goes around `nn.Module.__call__`, as vLLM's models do."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 
-from npu_probe.patching import patch
 from npu_probe.recording.naming import Named
 from npu_probe.recording.recorder import Recorder
-from npu_probe.recording.shims import internals
-from npu_probe.recording.shims.patches import Observer
+from npu_probe.recording.shims.patches import Observer, observe_method
 from npu_probe.recording.stepping import Stepper
 
 
@@ -39,24 +35,15 @@ class OwnCalls:
             if each not in self._is_wrapped:
                 self._is_wrapped[each] = _goes_around(vars(each).get("__call__"))
                 if self._is_wrapped[each]:
-                    self._undo.callback(patch(each, "__call__", self._wrapped(vars(each)["__call__"])))
+                    self._undo.callback(observe_method(each, "__call__", self._observe_call))
         named.has_own_call = any(self._is_wrapped[each] for each in classes)
         if named.has_own_call and is_running:  # too late for this call, but the next one begins a step
             self._stepper.note_running_root(named.path)
 
-    def _wrapped(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        recorder, observe = self._recorder, self._observe
-
-        @functools.wraps(original)
-        @internals.hide_from_dynamo(callees_too=False)
-        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or recorder.closed:
-                return original(module, *args, **kwargs)
-            if not isinstance(module, nn.Module):  # the class is a mixin
-                return original(module, *args, **kwargs)
-            return observe(original, module, args, kwargs)
-
-        return __call__
+    def _observe_call(self, original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(module, nn.Module):  # the class is a mixin
+            return original(module, *args, **kwargs)
+        return self._observe(original, module, args, kwargs)
 
 
 def _goes_around(call: object) -> bool:
