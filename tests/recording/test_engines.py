@@ -220,7 +220,7 @@ def test_an_unedited_engine(tmp_path):
 
 @pytest.mark.slow
 def test_vllm_ascends_dump_option_through_the_documented_package(tmp_path):
-    page = (ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guide/serving.md").read_text(encoding="utf-8")
     subprocess.run(re.search(r"mkdir -p shim.*\n.*", page)[0], shell=True, cwd=tmp_path, check=True)
     config = json.loads(re.search(r"--additional-config '(.*)'", page)[1])["dump_config"]
     (tmp_path / "config.json").write_text(json.dumps(config | {"statistics": {"list": []}}))
