@@ -6,7 +6,7 @@ import threading
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -56,17 +56,18 @@ def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-def _running_owner(module: nn.Module) -> nn.Module | None:
-    """The outermost module that holds `module` and is running one of its methods, as in `model.forward(x)`."""
-    owner = None
+def running_methods() -> Iterator[tuple[nn.Module, str]]:
+    """The modules whose methods are on this thread's stack, each with the method's name. The innermost comes first."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
-        if code.co_argcount and is_users_file(code.co_filename):
+        if code.co_argcount and code.co_name != "__init__" and is_users_file(code.co_filename):
             first: Any = frame.f_locals.get(code.co_varnames[0])
-            is_method = issubclass(type(first), nn.Module) and hasattr(type(first), code.co_name)
-            if is_method and code.co_name != "__init__" and (inner := innermost(first)) is not module:
-                owner = inner if any(member is module for member in inner.modules()) else owner
-    return owner
+            if issubclass(type(first), nn.Module) and hasattr(type(first), code.co_name):
+                yield innermost(first), code.co_name
+
+
+def _holds(model: nn.Module, module: nn.Module) -> bool:
+    return model is not module and any(each is module for each in model.modules())
 
 
 class Named:
@@ -103,23 +104,23 @@ class Names:
         self._root_counts: Counter[str] = Counter()
         self._has_root = False
         self._roots: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
-        self._listener: Callable[[nn.Module, Named, bool], None] = lambda *_: None
+        self._listener: Callable[[nn.Module, Named], None] = lambda *_: None
         self._lock = threading.RLock()  # two threads may meet a model at once
         for model in models or ():
             self.add_root(model)
             self._by_id[id(innermost(model))].is_given_compiled = internals.runs_compiled(model)
 
-    def listen(self, listener: Callable[[nn.Module, Named, bool], None]) -> None:
-        """Tell `listener` of each module that has a name or gets one, and whether it was found in mid-call."""
+    def listen(self, listener: Callable[[nn.Module, Named], None]) -> None:
+        """Tell `listener` of each module that has a name or gets one."""
         self._listener = listener
         for named in list(self._by_id.values()):
             if (module := named.reference()) is not None:
-                listener(module, named, False)
+                listener(module, named)
 
-    def model_around(self, module: nn.Module) -> nn.Module | None:
-        """The model that `module` is a part of, unless it is one itself."""
-        models = (model for model in list(self._roots.values()) if model is not module)
-        return next((model for model in models if any(each is module for each in model.modules())), None)
+    def model_around(self, module: nn.Module, path: str) -> nn.Module | None:
+        """The model that a module is a part of, unless it is one itself."""
+        models = () if path in self._roots else list(self._roots.values())
+        return next((model for model in models if _holds(model, module)), None)
 
     def add_root(self, model: nn.Module) -> None:
         if id(innermost(model)) not in self._by_id:
@@ -150,10 +151,10 @@ class Names:
         elif self._every_module:
             # A loss that is made anew in each step would walk the stack each time, and keep its locals alive.
             is_passing = self._has_root and next(module.parameters(), None) is None
-            if not is_passing and (owner := _running_owner(module)) is not None:
-                self.add_root(owner)
-                self._add(owner, self._by_id[id(owner)].path, again=True)
-                self._listener(owner, self._by_id[id(owner)], True)
+            # Its model may be running without our knowledge, as in `model.forward(x)`.
+            if owners := [] if is_passing else [owner for owner, _ in running_methods() if _holds(owner, module)]:
+                self.add_root(owners[-1])
+                self._add(owners[-1], self._by_id[id(owners[-1])].path, again=True)
             self.add_root(module)
         return self._by_id.get(id(module))
 
@@ -183,7 +184,7 @@ class Names:
         if key not in self._by_id:
             self._by_id[key] = Named(module, path, weakref.ref(module, lambda _: self._by_id.pop(key, None)))
             self._by_id[key].label = label
-            self._listener(module, self._by_id[key], False)
+            self._listener(module, self._by_id[key])
         elif not again:
             return
         for name, child in module.named_children():

@@ -111,6 +111,7 @@ class Probe:
         modules = self._modules = self.module_source(recorder, stepper, gradients, watches)
         self._targets = Targets(recorder, modules)
         own_calls = OwnCalls(recorder, stepper, modules.observe)
+        modules.on_lone_part = own_calls.catch_next_call
         for source in (stepper, gradients, modules, own_calls, self._targets, Updates(recorder)):
             self._undo.callback(source.install())
         self._undo.callback(DirectCollectives(recorder).install())

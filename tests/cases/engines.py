@@ -74,7 +74,7 @@ class DecoratedDecoder(Decoder):
 class LanguageModel(nn.Module):
     def __init__(self, style):
         super().__init__()
-        self.model = Decoder() if style == "sglang" else DecoratedDecoder()
+        self.model = Decoder() if style in ("sglang", "bound") else DecoratedDecoder()
         self.lm_head = nn.Linear(WIDTH, 32)
         if style == "vllm_compiled":
             self.model.compiled = torch.compile(self.model.forward, fullgraph=True, backend="eager")
@@ -87,11 +87,13 @@ class Runner:
     def __init__(self, style):
         torch.manual_seed(0)
         self.model = DecoratedDecoder() if style == "bare" else LanguageModel(style)
-        self._run = self.model.forward if style == "sglang" else self.model
+        self._style, self._forward = style, self.model.forward
 
     @torch.inference_mode()
     def execute_model(self, ids):
-        return self._run(ids)
+        if self._style == "bound":  # it has looked `forward` up for good
+            return self._forward(ids)
+        return self.model.forward(ids) if self._style == "sglang" else self.model(ids)
 
     def _dummy_run(self):
         self.execute_model(torch.zeros(4, dtype=torch.long)).sum()

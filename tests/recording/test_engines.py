@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 import npu_probe
-from tests.cases.engines import DecoratedDecoder, Runner
+from tests.cases.engines import DecoratedDecoder, LanguageModel, Runner
 from tests.cases.workloads import Fn
 from tests.support import ROOT, environment, find, needs_graph_taps, only, run_script
 
 LAYER = ["qkv", "attn.o", "attn", ""]
 DECODER = ["embed", *(f"layers.{index}.{name}".strip(".") for index in range(2) for name in LAYER), ""]
 PATHS = [*(f"model.{path}".strip(".") for path in DECODER), "lm_head"]
+WHOLE = [*PATHS, ""]
 
 
 def paths(run, step):
@@ -54,14 +55,34 @@ def test_a_fault_inside_a_custom_operator_is_found(record):
 
 
 @pytest.mark.parametrize("is_given", [True, False])
-@pytest.mark.parametrize(("style", "expected"), [("vllm", [*PATHS, ""]), ("sglang", PATHS), ("bare", DECODER)])
+@pytest.mark.parametrize(
+    ("style", "expected"), [("vllm", WHOLE), ("sglang", WHOLE), ("bound", PATHS), ("bare", DECODER)]
+)
 def test_module_paths_are_those_of_the_model(record, style, expected, is_given):
-    runner, own_call = Runner(style), DecoratedDecoder.__call__
+    runner, methods = Runner(style), (DecoratedDecoder.__call__, LanguageModel.forward)
     run = record(runner.model if is_given else None, runner.serve, step_on="forward", level="L0")
     assert run.steps == [0, 1, 2] and paths(run, 1) == expected and run.complete
-    lacks_a_call = style == "sglang" or (style == "bare" and not is_given)
+    lacks_a_call = style in ("sglang", "bound") or (style == "bare" and not is_given)
     assert any("outside its own call" in note for note in npu_probe.compare(run, run).notes) == lacks_a_call
-    assert DecoratedDecoder.__call__ is own_call
+    assert (DecoratedDecoder.__call__, LanguageModel.forward) == methods
+
+
+@pytest.mark.parametrize("level", ["mix", "L0"])
+def test_after_a_warm_up_calls_of_forward_compare_with_ordinary_calls(record, level):
+    def serve(style):
+        runner = Runner(style)
+        return record(None, lambda: runner.serve(1), level=level, step_on="forward", skip_inside="_dummy_run")
+
+    result = npu_probe.compare(serve("sglang"), serve("vllm"))
+    assert result.verdict == "identical" and not result.notes
+
+
+def test_a_model_that_is_called_either_way_has_one_record_each_time(record):
+    model, ids = Runner("sglang").model, torch.arange(4)
+    run = record(
+        model, torch.no_grad()(lambda: (model.forward(ids), model(ids), model.forward(ids))), step_on="forward"
+    )
+    assert [paths(run, step) for step in run.steps] == [PATHS, WHOLE, WHOLE]
 
 
 def test_a_call_that_goes_either_way_has_one_record(record):
@@ -215,7 +236,7 @@ def test_an_unedited_engine(tmp_path):
     command = [sys.executable, "-m", "npu_probe", "run", *options, "--", sys.executable, "-m", "tests.cases.engines"]
     subprocess.run([*command, "sglang"], cwd=ROOT, env=environment(), check=True)
     run = npu_probe.load(tmp_path)
-    assert run.complete and not run.warnings and [paths(run, step) for step in run.steps] == [PATHS] * 3
+    assert run.complete and not run.warnings and [paths(run, step) for step in run.steps] == [WHOLE] * 3
 
 
 @pytest.mark.slow
@@ -242,5 +263,5 @@ def test_vllm_ascends_dump_option_through_the_documented_package(tmp_path):
     """
     run_script(tmp_path, script, PYTHONPATH=os.pathsep.join(map(str, (tmp_path / "shim", ROOT))))
     run = npu_probe.load(tmp_path / "runs/npu")
-    assert run.complete and [paths(run, step) for step in (0, 1)] == [[*PATHS, ""]] * 2
+    assert run.complete and [paths(run, step) for step in (0, 1)] == [WHOLE] * 2
     assert len(find(run, "softmax")) == 4

@@ -49,7 +49,9 @@ class ModuleSource:
         self._watches = watches
         self._in_root: set[int] = set()  # threads; the quickest way out for the calls of a step that is not selected
         self._unseen = UnseenCode(recorder)
-        self._known_roots: set[str] = set()
+        self._met_roots: set[str] = set()
+        self._recorded_roots: set[str] = set()
+        self.on_lone_part: Callable[[nn.Module], None] = lambda _: None  # gets the model of a part that is a root
         self._records_modules = recorder.config.level in ("mix", "L0")
         self._adds_rows = recorder.config.task == "tokens"
         recorder.before_step_ends(recorder.values.arrivals.end_step)
@@ -80,6 +82,10 @@ class ModuleSource:
             return original(module, *args, **kwargs)
         if thread.inside_root or internals.current_node() is not None:
             return self.record(original, module, named, args, kwargs)
+        if named.path not in self._met_roots:
+            self._met_roots.add(named.path)
+            if (model := recorder.names.model_around(innermost(module), named.path)) is not None:
+                self.on_lone_part(model)
         if recorder.skips():
             return self._skip(thread, original, module, args, kwargs)
         is_first_call = self._stepper.enter_root(named.path)
@@ -110,7 +116,7 @@ class ModuleSource:
         recorder.sync_mode()
         if recorder.live and is_first_call:
             with recorder.guarded("listing the parameters"):
-                model = None if path in self._known_roots else self._model_around(module, path)
+                model = None if path in self._recorded_roots else self._model_around(module, path)
                 for tensor, role, name in recorder.names.constants(module if model is None else model):
                     recorder.values.name_constant(tensor, role, name)
                     if self._watches.wanted:
@@ -118,8 +124,8 @@ class ModuleSource:
 
     def _model_around(self, module: nn.Module, path: str) -> nn.Module | None:
         """The model of a part that is called by itself. Its other parts may be read without ever being called."""
-        self._known_roots.add(path)
-        model = self._recorder.names.model_around(module)
+        self._recorded_roots.add(path)
+        model = self._recorder.names.model_around(module, path)
         if model is not None and not self._recorder.sees_operators:
             self._recorder.note(
                 f"Parts of {class_name(model)} were called outside its own call, as `model.forward(x)` does. "
