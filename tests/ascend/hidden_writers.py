@@ -41,6 +41,10 @@ def _scale(tensor):
     _memory(tensor)[:] *= _gain[0]
 
 
+def _fill(x, result):
+    _memory(result)[:] = _memory(x) * _gain[0]
+
+
 def _rotate(query, key):
     _scale(key)
     return query, key
@@ -53,6 +57,7 @@ def _define():
         (npu, "npu_fused_infer_attention_score.out", f"{attention} -> (Tensor, Tensor)", _attend),
         (npu, "npu_apply_rotary_pos_emb", "(Tensor query, Tensor key) -> (Tensor, Tensor)", _rotate),
         (atb, "_npu_group_topk", "(Tensor self) -> ()", _scale),
+        (engine, "fill", "(Tensor x, Tensor(a!) result) -> ()", _fill),
         (engine, "unlisted", "(Tensor x) -> ()", _scale),
     ):
         library.define(name + signature)
@@ -91,12 +96,17 @@ def updated_by_an_unlisted_operator(_, x):
     return scores + 1
 
 
+def declared_buffer(_, x):
+    torch.ops.engine.fill(x, result := _leftovers(*x.shape))
+    return result + 1
+
+
 def kernel_fills(_, x):
     return kernel_fills_for_the_caller(_, x, _leftovers(*x.shape))
 
 
 def kernel_fills_for_the_caller(_, x, result):
-    _memory(result)[:] = _memory(x) * _gain[0]
+    _fill(x, result)
     return result
 
 
@@ -112,6 +122,7 @@ def kernel_updates(_, x):
 KERNELS = (
     *(out_list, out_list_of_the_caller, updated_and_returned, updated, updated_by_an_unlisted_operator),
     *(kernel_fills, kernel_fills_for_the_caller, kernel_fills_a_temporary, kernel_updates),
+    declared_buffer,
 )
 
 

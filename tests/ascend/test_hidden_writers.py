@@ -14,6 +14,7 @@ from tests.support import run_script
 ATTENTION = ["kernel", "npu.npu_fused_infer_attention_score.out"]
 ROTATION = ["kernel", "npu.npu_apply_rotary_pos_emb.default"]
 TOP_K = ["kernel", "atb._npu_group_topk.default"]
+FILL = ["kernel", "engine.fill.default"]
 UNLISTED = ["kernel", "engine.unlisted.default"]
 MODULE, CALLER, ALLOCATION = ["kernel", "Fn"], ["", "Net"], "aten.empty.memory_format"
 # The culprit at mix, L1 and L0. L1 has no record of a bare kernel, and L0 none of an allocation.
@@ -24,6 +25,7 @@ CULPRITS = {
     "updated_and_returned": (ROTATION, ROTATION, MODULE),
     "updated": (TOP_K, TOP_K, MODULE),
     "updated_by_an_unlisted_operator": (UNLISTED, UNLISTED, MODULE),
+    "declared_buffer": (FILL, FILL, MODULE),
     "kernel_fills": (MODULE, ["kernel", ALLOCATION], MODULE),
     "kernel_fills_for_the_caller": (CALLER, ["", ALLOCATION], CALLER),
     "kernel_fills_a_temporary": (MODULE, ["kernel", ALLOCATION], MODULE),

@@ -43,12 +43,14 @@ def test_a_pattern_finds_an_operator_inside_one_that_it_leaves_out(record):
     ] * 6
 
 
-def test_a_fault_inside_a_custom_operator_is_found(record):
+@pytest.mark.parametrize("level", ["mix", "L1"])
+def test_a_fault_inside_a_custom_operator_is_found(record, level):
     runs = []
     for scale in (0.25, 0.25, 1.0):
         runner = Runner("vllm")
         runner.model.model.layers[1].attn.scale[0] = scale
-        runs.append(record(runner.model, runner.serve, step_on="forward"))
+        runs.append(record(runner.model, runner.serve, step_on="forward", level=level))
+    assert not npu_probe.compare(runs[2], runs[0]).gaps
     assert npu_probe.compare(runs[1], runs[0]).verdict == "identical"
     (culprit,) = npu_probe.compare(runs[2], runs[0]).culprits
     assert (culprit.module, culprit.op) == ("model.layers.1.attn", "aten.mul.Tensor")

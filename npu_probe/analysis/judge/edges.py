@@ -71,7 +71,7 @@ def _judge(state: State, maker: ModuleCall, call: ModuleCall, value: Value, othe
     if distance.identical:
         return CLEAN
     if is_leftovers(state, pair, value, other, distance) if at_input else _keeps_leftovers(state, pair, value):
-        if at_input and maker.pair is not None and not _is_new_memory(value):  # unless the call reads it all
+        if at_input and maker.pair is not None and not is_new_memory(value):  # unless the call reads it all
             call.suspect = state.finding(pair.target, value, other, distance, Outcome(Kind.OVER), maker.error)
             call.suspect.at_input = True
         return state.accept_leftovers(value, other, distance)
@@ -145,7 +145,7 @@ def is_leftovers(state: State, pair: Pair, value: Value, other: Value, distance:
     """Whether an input is a cache or an `out` argument that held unrelated values before the call wrote to it."""
     if len(value.shape) < 2 or value.role == "parameter" or not rounding.is_unrelated(distance):
         return False
-    if fmt.UNINITIALISED in (value.status, other.status) or (_is_new_memory(value) and value.written):
+    if fmt.UNINITIALISED in (value.status, other.status) or (is_new_memory(value) and value.written):
         return True
     for mine, theirs in pair.outputs:
         is_written = mine and mine.written and mine.path == value.path and value.written and other.written
@@ -154,7 +154,7 @@ def is_leftovers(state: State, pair: Pair, value: Value, other: Value, distance:
     return False
 
 
-def _is_new_memory(value: Value) -> bool:
+def is_new_memory(value: Value) -> bool:
     """Whether it comes straight from `empty`. On a device, nothing shows that no kernel has written it since."""
     is_unverified = value.status == fmt.UNVERIFIED and not calls.is_filled_by_index(value.content)
     return is_unverified or value.status == fmt.UNINITIALISED

@@ -13,6 +13,7 @@ from npu_probe.analysis import calls, thresholds
 from npu_probe.analysis.distance import OTHER_SHAPE, Distance, Special, is_reshaped, peak_share, scale
 from npu_probe.analysis.judge import flips, rounding
 from npu_probe.analysis.judge.conditioning import Operand, expected_error
+from npu_probe.analysis.judge.edges import is_new_memory
 from npu_probe.analysis.judge.module_call import ModuleCall, attention_gain
 from npu_probe.analysis.judge.modules import Modules
 from npu_probe.analysis.judge.outcomes import AFTER_FLIP, DRAWN, Doubt, Evidence, Finding, Kind, Outcome, only_noise
@@ -149,6 +150,12 @@ class Operators:
     def _first_read(self, record: Record, call: ModuleCall, value: Value, other: Value, flow: Flow) -> Flow:
         state = self._state
         distance = state.measure(record, value, other)
+        # A custom operator's schema has no way to say that it fills an argument without reading it.
+        if value.written and not record.op.startswith("aten.") and is_new_memory(value):
+            if distance is None:
+                return CLEAN
+            if rounding.is_unrelated(distance):
+                return state.accept_leftovers(value, other, distance)
         # A view reads nothing, and a kernel may have filled the memory by the time that it is read.
         if distance is None and value.status == fmt.UNINITIALISED and not calls.is_view(record):
             doubt = Finding(record, value, other, Distance(math.inf), at_input=True, doubt=Doubt.UNINITIALISED)
