@@ -1,4 +1,4 @@
-"""Scores npu_probe and msprobe on the pairs of runs in tests/cases. docs/internals/blame.md describes the method.
+"""Scores npu_probe and msprobe on the pairs of runs in tests/cases. docs/reference/measurements.md has the method.
 
     python -m benchmarks.accuracy FOLDER [--setups mix-statistics ...] [--no-msprobe]
 

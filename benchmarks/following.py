@@ -1,4 +1,4 @@
-"""Times a following step against a step that is recorded with tensors. docs/guide/following.md has the figures.
+"""Times a following step against a step that is recorded with tensors. docs/reference/measurements.md has the figures.
 
 python -m benchmarks.following [--rounds N]
 """

@@ -1,4 +1,4 @@
-"""Scores `compare` on faulty kernels planted in bulk, and on healthy pairs. docs/internals/blame.md has the figures.
+"""Scores `compare` on faulty kernels planted in bulk, and on healthy pairs. See docs/reference/measurements.md.
 
     python -m benchmarks.mutants [--subjects llama zoo_t5 ...] [--precisions ...] [--levels ...] [--tasks ...]
                                  [--faults ...] [--only faults|healthy] [--pretrained] [--keep FOLDER]

@@ -1,4 +1,4 @@
-"""Measures the merging of ranks. docs/guide/distributed.md has the figures.
+"""Measures the merging of ranks. docs/reference/measurements.md has the figures.
 
     python -m benchmarks.ranks scaling [--ranks 8 64]
     python -m benchmarks.ranks sweep [--layouts ddp3 ...] [--dtypes ...] [--tasks ...] [--sites N] [--keep FOLDER]

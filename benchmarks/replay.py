@@ -1,4 +1,4 @@
-"""Counts the planted faults that `replay` passes, and its false alarms. docs/reference/replay.md has the figures.
+"""Counts the planted faults that `replay` passes, and its false alarms. docs/reference/measurements.md has the figures.
 
 python -m benchmarks.replay [--size 64] [--seeds 1] [--only faults|models]
 """

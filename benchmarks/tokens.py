@@ -1,4 +1,4 @@
-"""Measures `task="tokens"` and the alignment of tokens. docs/guide/tokens.md has the figures.
+"""Measures `task="tokens"` and the alignment of tokens. docs/reference/measurements.md has the figures.
 
 python -m benchmarks.tokens [--only bytes time scaling sweep]
 

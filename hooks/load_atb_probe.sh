@@ -1,4 +1,4 @@
-# Preloads the ATB probe for the commands that this shell starts. See docs/reference/atb.md.
+# Preloads the ATB probe for the commands that this shell starts. See docs/reference/ascend.md.
 #
 #   source load_atb_probe.sh [--output DIR] [--config FILE] [--library PATH]
 #

@@ -11,7 +11,7 @@ import pytest
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
-IS_OLDER_TORCH = Version(version("torch")).release < (2, 13)  # docs/reference/ascend.md says what is missing there
+IS_OLDER_TORCH = Version(version("torch")).release < (2, 13)  # docs/reference/status.md says what is missing there
 needs_graph_taps = pytest.mark.skipif(IS_OLDER_TORCH, reason="this torch cannot hold our operators in a compiled graph")
 FSDP_SUMS = Version(version("torch")).release < (2, 9)  # on gloo, it adds the ranks' gradients up and takes no mean
 needs_fsdp_mean = pytest.mark.skipif(FSDP_SUMS, reason="this torch's FSDP2 gives wrong gradients on gloo")

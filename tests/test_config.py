@@ -123,7 +123,7 @@ def test_ready_configurations_record_and_survive_the_header(tmp_path, path):
 
 
 def test_every_option_is_documented():
-    page = (ROOT / "docs/reference/configuration.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/recording.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(Config) if f"| `{field.name}` |" not in page] == []
 
 

@@ -34,6 +34,13 @@ def test_every_page_and_picture_is_linked():
     assert [file for file in ROOT.glob("docs/**/*.*") if file not in linked] == []
 
 
+def test_every_file_that_a_page_names_exists():
+    pattern = r"`((?:benchmarks|configs|examples|tests)/[\w/.]+|npu_probe/[\w/]+\.py|npu_probe/\w+/[\w/]+)`"
+    named = [(page.name, path) for page in PAGES for path in re.findall(pattern, prose(page))]
+    assert named
+    assert [(page, path) for page, path in named if not (ROOT / path).exists()] == []
+
+
 def test_every_page_that_the_source_names_exists():
     files = [file for name in SOURCE_FOLDERS for file in (ROOT / name).rglob("*") if file.suffix in SOURCE_SUFFIXES]
     named = [

@@ -1,4 +1,4 @@
-"""The environment that preloads the vendor's ATB probe. docs/reference/atb.md describes it.
+"""The environment that preloads the vendor's ATB probe. docs/reference/ascend.md describes it.
 
 Run as a module, it prints the shell code that hooks/load_atb_probe.sh evaluates.
 """

@@ -1,4 +1,4 @@
-"""Turns on the dumps of torchair and npugraph_ex. docs/reference/torchair.md describes them."""
+"""Turns on the dumps of torchair and npugraph_ex. docs/reference/ascend.md describes them."""
 
 import atexit
 import os

@@ -1,1 +1,1 @@
-"""Records a process whose code is not edited: `NPU_PROBE`. docs/reference/attach.md describes it."""
+"""Records a process whose code is not edited: `NPU_PROBE`. docs/reference/recording.md describes it."""

@@ -51,7 +51,7 @@ _KIND_OF_OPTION = {
 
 @dataclass(frozen=True)
 class TorchairDump:
-    """What torchair or npugraph_ex is to dump. docs/reference/torchair.md explains each option."""
+    """What torchair or npugraph_ex is to dump. docs/reference/ascend.md explains each option."""
 
     dump: str = _option(parse.choice("ge", "fx", "aclgraph"))
     dump_mode: str = _option(parse.choice("all", "input", "output"), "all")
@@ -123,7 +123,7 @@ def _watch_rules(entries: object) -> tuple[WatchRule, ...]:
 
 @dataclass(frozen=True)
 class Config:
-    """docs/reference/configuration.md explains each option."""
+    """docs/reference/recording.md explains each option."""
 
     dump_path: Path = _option(parse.folder)
     level: str = _option(parse.choice("mix", "L0", "L1", "L2", "debug"), "mix")

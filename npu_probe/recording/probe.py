@@ -320,7 +320,7 @@ def capture(
                 probe.step()
 
     `model` is a module, a list of them, or None for every module that runs. `config` is a JSON, TOML or YAML
-    file of options, and keywords beat it. docs/reference/configuration.md lists the options.
+    file of options, and keywords beat it. docs/reference/recording.md lists the options.
     """
     if isinstance(model, str | os.PathLike) and dump_path is None:
         model, dump_path = None, model

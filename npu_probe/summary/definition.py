@@ -1,6 +1,6 @@
 """The constants of the fingerprint and the sketch, and their last stage, which runs on the host. Needs no torch.
 
-docs/internals/summary.md gives the definitions; csrc/kernel.h holds the same constants for the C kernel.
+docs/internals/format.md gives the definitions; csrc/kernel.h holds the same constants for the C kernel.
 """
 
 import enum

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-# Names the definitions in docs/internals/summary.md. Fingerprints and sketches of different versions do not compare.
+# Names the definitions in docs/internals/format.md. Fingerprints and sketches of different versions do not compare.
 SUMMARY_VERSION = 1
 
 # The distance between two sketches of equal values that summation order can cause, relative to `sketch_norm`.

@@ -1,6 +1,6 @@
 """The sketch of each row of a tensor, by which tokens are compared without their activations. Needs no torch.
 
-docs/internals/summary.md defines it. This is its plain form; csrc/rows.c and `row_sketches.py` compute the same.
+docs/internals/format.md defines it. This is its plain form; csrc/rows.c and `row_sketches.py` compute the same.
 """
 
 from collections.abc import Sequence

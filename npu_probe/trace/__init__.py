@@ -1,1 +1,1 @@
-"""Aligns the traces that `NPUGraph.debug_dump` writes. docs/reference/trace.md gives the rules. It needs no torch."""
+"""Aligns the traces that `NPUGraph.debug_dump` writes. docs/reference/ascend.md gives the rules. It needs no torch."""

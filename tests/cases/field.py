@@ -85,7 +85,7 @@ def rope_buffer_bf16(target, bug, reference):
 
 # https://github.com/allenai/OLMo-core/pull/828
 # Recomputation draws new dropout masks. Checkpointing on against off.
-# Recomputation has the phase `forward` (docs/reference/recording.md).
+# Recomputation has the phase `forward` (docs/reference/dumps.md).
 @pair("recompute_new_dropout", "model.layers.2.mlp.down_proj.1", reentrant=False)
 @pair("recompute_new_dropout_reentrant", "model.layers.2.mlp.down_proj.1", reentrant=True)
 def recompute_new_dropout(target, bug, reentrant):

@@ -150,7 +150,7 @@ def differs(wrong, right):
 
 
 def is_free(call, path):
-    """Results that docs/reference/replay.md leaves to the backend."""
+    """Results that docs/internals/blame.md leaves to the backend."""
     if "output_mask" in call.arguments:
         return not call.arguments["output_mask"][int(path[-1])]
     return path == "output.1" and ("nll_loss" in call.op or "max_pool" in call.op)

@@ -83,7 +83,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _limits_of_an_older_torch(request):
     if (FSDP_SUMS and "fsdp" in request.node.name) or (IS_OLDER_TORCH and "fsdp4" in request.node.name):
-        pytest.skip("docs/reference/ascend.md lists this limit of FSDP2")
+        pytest.skip("docs/reference/status.md lists this limit of FSDP2")
 
 
 def both_ways(folder, job, other=None):

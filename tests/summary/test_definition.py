@@ -1,4 +1,4 @@
-"""The definitions in docs/internals/summary.md are kept for good. If these fail, old dumps no longer compare."""
+"""The definitions in docs/internals/format.md are kept for good. If these fail, old dumps no longer compare."""
 
 import struct
 

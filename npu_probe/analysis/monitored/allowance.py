@@ -1,4 +1,4 @@
-"""How far apart rounding may have moved two training runs by now. docs/reference/monitor.md gives the rules."""
+"""How far apart rounding may have moved two training runs by now. docs/internals/blame.md gives the rules."""
 
 import math
 from typing import NamedTuple

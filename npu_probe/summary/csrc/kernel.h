@@ -1,4 +1,4 @@
-/* The one-pass summary kernel. docs/internals/summary.md defines what it computes. */
+/* The one-pass summary kernel. docs/internals/format.md defines what it computes. */
 #ifndef NPU_PROBE_KERNEL_H
 #define NPU_PROBE_KERNEL_H
 
