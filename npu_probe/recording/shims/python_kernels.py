@@ -26,6 +26,8 @@ _SWITCHED_OFF_BY_KERNEL = {
     ),
     **{name: (getattr(_KEY, name),) for name in ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")},
 }
+if torch.__version__ < "2.13":  # in 2.7 and 2.9, the writes inside a `custom_op` do not raise versions again
+    _SWITCHED_OFF_BY_KERNEL["ADInplaceOrView"] = (_KEY.ADInplaceOrView,)
 
 
 class PythonKernel:
