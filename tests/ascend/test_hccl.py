@@ -82,6 +82,10 @@ def test_a_healthy_pair_passes_and_a_wrong_sum_is_blamed_on_its_collective(folde
 
 
 @pytest.mark.slow
-def test_ranks_that_call_different_collectives_are_found(folder):
-    command = ["import sys; from npu_probe.cli import main; main()", "ranks", folder / "crossed"]
-    assert "is allreduce of 3 float32" in run_script(folder, *command, check=False).stdout
+def test_ranks_differ_by_their_collectives_and_not_by_the_sizes_of_their_parts(folder):
+    def said(name):
+        command = ["from npu_probe.cli import main; main()", "ranks", folder / name]
+        return " ".join(run_script(folder, *command, check=False).stdout.split())
+
+    assert said("healthy").startswith("CLEAN")
+    assert "by sum on rank 1, and reduce_scatter_tensor_uneven of 3 float32 by sum on rank 0" in said("crossed")

@@ -17,7 +17,9 @@ def _signature(record: Record) -> str:
         name = "transfer"
     elif not name.startswith(_SAME_SHAPE):
         return name
-    tensors = ", ".join(f"{value.content.size} {value.dtype}" for value in record.inputs)
+    # An uneven reduce-scatter gives each rank a part of its own size.
+    alike = [value for value in record.inputs if not (name.endswith("_uneven") and value.written)]
+    tensors = ", ".join(f"{value.content.size} {value.dtype}" for value in alike)
     reduction = record.arguments.get("reduce_op")
     return f"{name} of {tensors}" + (f" by {reduction}" if reduction else "")
 
