@@ -112,7 +112,7 @@ class TokenView {
     if (!this.data) return;
     this.axis.style.height = `${(this.data.scores ? TokenView.BARS : 0) + 36}px`;
     this.left = Math.min(300, Math.round(this.axis.clientWidth / 3));
-    this.right = Math.min(this.axis.clientWidth - 8, this.left + 48 * this.columns.length);
+    this.right = Math.min(this.axis.clientWidth - 20, this.left + 48 * this.columns.length);
     this.starts = [...this.columns.keys()].filter((place) => this.data.columns[this.columns[place]][0] !== this.data.columns[this.columns[place - 1]]?.[0]);
     this.drawAxis();
     this.drawRows();

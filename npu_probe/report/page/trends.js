@@ -96,7 +96,8 @@ function describe(row) {
     ...sheets[0].figures.map((figure) => line("td", figure, sheets.map((sheet) => sheet.valueText(figure, row, bucket)))),
     line("td", "", sheets.map((sheet) => sheet.eventsText(row, bucket))),
   );
-  const title = element("h2", "", `${sheets[0].names[row]}:${byId("quantity").value}, ${spanText(position)}`);
+  const name = `${sheets[0].names[row]}:${byId("quantity").value}, ${spanText(position)}`;
+  const title = element("h2", "", ...name.split(/(?<=[.:])/).flatMap((piece) => [piece, element("wbr")]));
   const body = element("div", "", element("div", "scroll", table));
   byId("picked").replaceChildren(title, body);
   drawHistogram(body, sheets.map((sheet) => sheet.histogram(row, position)));
