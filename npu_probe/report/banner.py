@@ -1,5 +1,6 @@
 """The top of the report: the verdict and the findings. It needs no script, and all text in it is escaped here."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple
@@ -35,7 +36,7 @@ def banner(verdict: Verdict) -> str:
 
 
 def _facts(facts: Iterable[tuple[str, str]], first: str = "") -> str:
-    listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in facts)
+    listed = "".join(f"<dt>{escape(name)}</dt><dd>{_sentence(text)}</dd>" for name, text in facts)
     return f'<dl class="facts">{first}{listed}</dl>'
 
 
@@ -68,6 +69,11 @@ def alert_finding(number: int, alert: Alert, linked: bool) -> str:
     )
 
 
+def _sentence(text: str) -> str:
+    """With what stands between backticks as code."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
 def _link(number: int, text: str) -> str:
     """The page's script gives it its address."""
     return f'<a class="link" data-link="{number}">{escape(text)}</a>'
@@ -83,7 +89,7 @@ def _finding(number: int, culprit: Culprit, compared: bool) -> str:
             ("Token", f"position {culprit.position} of sequence {culprit.sequence} is the first that is wrong")
         )
     return (
-        f'<section class="finding"><div><p class="cause">{escape(culprit.detail)}</p>{code}<p class="bar">'
+        f'<section class="finding"><div><p class="cause">{_sentence(culprit.detail)}</p>{code}<p class="bar">'
         f'{_link(number, culprit.name)}<code class="muted">{escape(culprit.source or "")}</code></p>'
         f'{_facts(places)}</div><dl class="figures" title="Relative L2 errors">{figures}</dl></section>'
     )

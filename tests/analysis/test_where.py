@@ -13,6 +13,7 @@ from npu_probe.analysis.explain import differences, where
 from tests.cases import ports
 from tests.cases import token_layouts as layouts
 from tests.layouts.token_support import inside
+from tests.report import scenes
 from tests.report.support import Apply, invoke
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -184,6 +185,11 @@ def test_a_value_that_alignment_turned_counts_as_the_target_holds_it(record):
     with inside(layer, lambda forward, x: at(slice(2, 4), 1)(forward(x))):
         dumps = [record(m, lambda m=m: ports.forward(m), task="tensor", level="L0") for m in (original, port)]
     assert parts(npu_probe.compare(*dumps)) == {"dim 0": ((2, 3),), "dim 1": ((1, 1),)}
+
+
+def test_merged_ranks_count_in_the_whole(tmp_path):
+    result = npu_probe.compare(*scenes.ranks(tmp_path, lambda x: at(slice(1, 3))(x.tanh())))
+    assert result.culprits[0].rank == 1 and parts(result) == {"dim 0": ((5, 6),)}
 
 
 def test_padded_rows_that_differ_are_no_part_of_it(record):

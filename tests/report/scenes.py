@@ -113,11 +113,11 @@ def overflow(folder):
 
 
 @torch.no_grad()
-def ranks(folder):
-    """Two ranks that share a batch, for two steps, against one process."""
+def ranks(folder, last=torch.tanh):
+    """Two ranks that share a batch, for two steps, against one process. The second rank ends with `last`."""
     for name, rank, size in (("target", 0, 2), ("target", 1, 2), ("reference", 0, 1)):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Apply(last if rank else torch.tanh))
         launch = {"RANK": str(rank), "WORLD_SIZE": str(size), "TORCHELASTIC_RUN_ID": name}
         with mock.patch.dict(os.environ, launch), npu_probe.capture(model, folder / name, task="tensor") as probe:
             for _ in range(2):

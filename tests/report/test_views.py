@@ -1,10 +1,12 @@
 """What the report says and where it leads, in a real browser of 1280 by 720."""
 
 import csv
+import json
 import re
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import npu_probe
@@ -166,6 +168,15 @@ def test_the_page_of_a_nan_has_the_path_that_the_command_prints(scene, visit):
     expect_call(page, printed[2])
 
 
+def test_the_middle_of_a_long_path_unfolds(tmp_path, visit):
+    run = dump(tmp_path / "run", model_of(torch.log, list("abcdefghij")))
+    path = json.loads(invoke("nan", run, "--json").output)["path"]
+    page = visit(report(tmp_path, run))
+    expect(page.locator("#path a:visible")).to_have_text([*path[:3], *path[-3:]])
+    page.get_by_text(f"{len(path) - 6} more").click()
+    expect(page.locator("#path a:visible")).to_have_text(path)
+
+
 @pytest.mark.parametrize("columns", [2048, 7])
 def test_modules_by_tokens(scene, visit, tmp_path, monkeypatch, columns):
     monkeypatch.setattr(token_map, "MOST_COLUMNS", columns)
@@ -268,8 +279,8 @@ def test_a_search_survives_steps_ranks_and_keys(scene, visit, tmp_path):
     expect_call(page, "0:aten.addmm.default:forward")
     for key in ("Enter", "ArrowUp", "ArrowLeft", "ArrowRight", *["ArrowDown"] * 4, "Enter"):
         page.keyboard.press(key)
-    expect_call(page, "2:aten.addmm.default:forward")
-    links(page, "Read by").or_(links(page, "Made by", 2)).first.click()  # to a call that the search hides
+    expect_call(page, "1:aten.addmm.default:forward")
+    links(page, "Read by").first.click()  # to a call that the search hides
     expect(page.locator("#call h2")).not_to_contain_text("addmm")
     assert place(page).items() >= {"step": "1", "rank": "1", "search": "addmm"}.items()
     expect(page.locator("#count")).to_contain_text("2 of")

@@ -22,7 +22,7 @@ from npu_probe.storage.records import Content
 from npu_probe.summary.definition import MASK_BELOW
 from npu_probe.summary.rows import FIELDS
 
-MOST_CELLS = 2**26  # a larger tensor gets a cell for each row, so that this takes less memory than the tensor
+MOST_CELLS = 2**25  # a larger tensor gets a cell for each row, since a cell takes some 25 bytes to locate an error
 _LARGEST = 1e15  # in units, so that a square fits into float32
 
 Shape = tuple[int, ...]

@@ -10,9 +10,10 @@ let part = null;
 
 const placeOf = (number) => ({ step: INDEX.parts[number][0], rank: INDEX.parts[number][1] });
 
-function callLink(number, name, anchor = element("a", "link", name)) {
-  const zoom = number === part?.number ? {} : { zoom: "" };
-  return address.link(anchor, { view: "", ...placeOf(number), call: name, map: "", ...zoom }, "call");
+// A link that stays when the part changes is given as `lasting`. It drops the zoom, which is of one part.
+function callLink(number, name, lasting) {
+  const changes = { view: "", ...placeOf(number), call: name, map: "", ...(lasting && { zoom: "" }) };
+  return address.link(lasting ?? element("a", "link", name), changes, "call");
 }
 
 async function loadPart(number) {
