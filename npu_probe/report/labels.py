@@ -1,6 +1,7 @@
 """What the page says of each call and value. Each label is the judge's outcome, or for one dump the NaN tracer's."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -50,16 +51,26 @@ class Call(NamedTuple):
     label: Label
     height: float | None  # in the plot: the error, or with no reference the norm
     finding: Culprit | None = None
+    part: int = 0  # from 1, if alignment has split a fused call into several of one name
+
+    @property
+    def name(self) -> str:
+        """No other call of the step has it."""
+        return self.record.name + f" (part {self.part})" * bool(self.part)
 
 
 def compared_calls(compared: ComparedStep, is_judged: bool) -> list[Call]:
     """`is_judged` says whether the verdict rests on this step. Calls that were merged by token are listed once."""
     target, found = compared.measured.target, {each.name: each for each in reversed(compared.result.culprits)}
     set_aside, calls = set(target.set_aside), []
-    for record, pair, outcome in target_calls(compared):
-        if record in set_aside and target.token_count:
-            continue
-        label, finding = _label(outcome), found.get(record.name) if is_judged else None
+    listed = [each for each in target_calls(compared) if not (target.token_count and each[0] in set_aside)]
+    totals, seen = Counter(record.name for record, _, _ in listed), Counter[str]()
+    failed = {record for record, pair, _ in listed if totals[record.name] > 1 and _has_failed(compared, pair)}
+    with_failure = {record.name for record in failed}
+    for record, pair, outcome in listed:
+        seen[record.name] += totals[record.name] > 1
+        may_be_found = is_judged and (record in failed or record.name not in with_failure)
+        label, finding = _label(outcome), found.pop(record.name, None) if may_be_found else None
         if not is_judged:
             label = Label("unjudged", _INHERITS)
         elif finding is not None:
@@ -70,8 +81,14 @@ def compared_calls(compared: ComparedStep, is_judged: bool) -> list[Call]:
                 if outcome is NO_DATA
                 else Label("covered", _SET_ASIDE * (record in set_aside) or label.why)
             )
-        calls.append(Call(record, pair, label, finding.error if finding else _error(compared, pair, outcome), finding))
+        height = finding.error if finding else _error(compared, pair, outcome)
+        calls.append(Call(record, pair, label, height, finding, seen[record.name]))
     return calls
+
+
+def _has_failed(compared: ComparedStep, pair: Pair | None) -> bool:
+    ports = (*pair.inputs, *pair.outputs) if pair else ()
+    return any(compared.judgement.outcome(*port).kind is Kind.OVER for port in ports)
 
 
 def value_label(compared: ComparedStep, value: Value, other: Value | None, is_judged: bool) -> Label:

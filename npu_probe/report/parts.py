@@ -76,7 +76,7 @@ class Parts:
         self._diverged_in: int | None = None
         self._unjudged: list[int] = []  # numbers of parts, as in the next three
         self._with_tokens: list[int] = []
-        self._findings: dict[Link, int] = {}
+        self._findings: dict[Link, tuple[int, str]] = {}  # the part, and the call's name there
         self._worst: dict[tuple[str, str], tuple[float, int, str]] = {}  # by module and phase: added error, part, call
         self._alignment = Alignment()
 
@@ -97,7 +97,11 @@ class Parts:
         if not (is_new or self.wants_more) or not (calls := labels.compared_calls(compared, is_judged)):
             return
         if is_judged:
-            self._findings |= {Link(each.step, each.rank, each.name): len(self.places) for each in result.culprits}
+            names = {call.record.name: call.name for call in calls if call.finding}
+            for each in result.culprits:
+                self._findings.setdefault(
+                    Link(each.step, each.rank, each.name), (len(self.places), names.get(each.name, each.name))
+                )
             self._note_worst(calls, result.added)
         else:
             self._unjudged.append(len(self.places))
@@ -136,7 +140,7 @@ class Parts:
             "unjudged": self._unjudged,
             "with_tokens": self._with_tokens,
             "views": ["calls", *["tokens"] * bool(self._with_tokens), *(name for name, rows in views.items() if rows)],
-            "links": [[self._number_of(link), link.name] for link in links],
+            "links": list(map(self._resolve, links)),
             "culprits": len(culprits),
         }
         write_index(self._file, index)
@@ -155,14 +159,14 @@ class Parts:
         self._cells += sum(len(face.cells) for face in picture.maps.faces) if picture.maps else 0
         return divmod(self._pictures - 1, _PICTURES_IN_BLOCK)
 
-    def _number_of(self, link: Link) -> int:
+    def _resolve(self, link: Link) -> tuple[int, str]:
         """A part can hold other steps and ranks than its own, where alignment has merged them."""
         own = self.places.index(link[:2]) if link[:2] in self.places else 0
-        return self._findings.get(link, own)
+        return self._findings.get(link, (own, link.name))
 
     def _note_worst(self, calls: list[Call], added: dict[tuple[str, str], float]) -> None:
         edges = sorted((call for call in calls if call.record.kind == "module"), key=lambda call: call.height or 0)
-        for key, name in {(call.record.module, call.record.phase): call.record.name for call in edges}.items():
+        for key, name in {(call.record.module, call.record.phase): call.name for call in edges}.items():
             if added.get(key, 0.0) > self._worst.get(key, (0.0,))[0]:
                 self._worst[key] = added[key], len(self.places), name
 
@@ -199,6 +203,9 @@ class _Part:
     ) -> None:
         self._calls, self._parts, self._compared, self._is_judged = calls, parts, compared, is_judged
         self._places: dict[str | None, int] = {call.record.name: at for at, call in enumerate(calls)}
+        self._places |= {
+            call.record.name: at for at, call in enumerate(calls) if call.finding
+        }  # of a fused call's parts
         self._details = Details(compared.measured.distances if compared else Distances())
         self._texts: dict[str | None, int] = {}
         self._contents: dict[Content, int] = {}
@@ -211,9 +218,9 @@ class _Part:
                 self._witness(call.finding)
                 self._row(call)
         calls, records = [self._row(call) for call in self._calls], [call.record for call in self._calls]
-        flow = Dataflow(records)
+        flow, places = Dataflow(records), {record: at for at, record in enumerate(records)}
         links = [
-            [[self._places[record.name] for record in side] for side in (flow.makers(content), flow.readers(content))]
+            [[places[record] for record in side] for side in (flow.makers(content), flow.readers(content))]
             for content in self._contents
         ]
         texts, stretches = list(self._texts), labels.stretches(records)
@@ -226,7 +233,7 @@ class _Part:
         texts = (*shared, ", ".join(record.flags), _arguments(record), their_arguments, call.label.why)
         return [
             *(self._text(text) for text in texts),
-            *(record.name, partner and partner.name, _STATE_NUMBERS[call.label.state]),
+            *(call.name, partner and partner.name, _STATE_NUMBERS[call.label.state]),
             *(number(call.height), number(call.label.allowed)),
             *(self._places.get(each.name if each else None) for each in (record.parent, record.forward)),
             *(self._ports(call, ports) for ports in ports_of(record, call.pair)),

@@ -234,6 +234,22 @@ def test_alignment_says_what_it_inferred(scene, visit, name, row):
     expect(page.locator("#alignment-view tr", has_text=row[1]).last.locator("td")).to_have_text(row)
 
 
+def test_each_part_of_a_fused_call_can_be_selected_and_only_the_wrong_one_is_blamed(visit, tmp_path):
+    torch.manual_seed(0)
+    original, ids = scenes.ported.Original(), torch.randint(100, (2, 8))
+    served = scenes.ported.Serving(original, False)
+    served.blocks[1].gate_up.weight.data[-8:] *= -1
+    for name, model in (("a", served), ("b", original)):
+        with npu_probe.capture(model, tmp_path / name, task="tensor", level="L0"):
+            model(ids)
+    page = visit(report(tmp_path, tmp_path / "a", tmp_path / "b"))
+    expect_call(page, "blocks.1.gate_up:Linear:forward (part 2)")
+    rows = len(served.blocks[1].gate_up.weight)
+    expect(page.locator(".where").first).to_contain_text(f"dim 0: {rows - 8}-{rows - 1} of {rows}")
+    page.locator(".row", has_text="Linear (part 1)").click()
+    expect(page.locator("#call .state").first).to_have_text("same bits")
+
+
 # Place
 
 

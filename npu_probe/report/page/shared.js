@@ -8,7 +8,7 @@ const INDEX = JSON.parse(byId("index").textContent);
 const STATES = INDEX.states?.map(([state]) => state);
 const STATE_TEXT = { ...Object.fromEntries(INDEX.states ?? []), ...(!INDEX.compared && { culprit: "origin" }) };
 const isMarked = (call) => call.state >= STATES.indexOf("unchecked");
-const repeatOf = (call) => call.name.match(/#\d+$/)?.[0].replace("#", " #") ?? "";
+const repeatOf = (call) => call.name.match(/(#\d+)?( \(part \d+\))?$/)[0].replace("#", " #");
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const wordsOf = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
 
