@@ -46,7 +46,7 @@ def doctor(variable: str | None, device: str | None) -> None:
     healthy = True
     sections = [_versions(), _checked("torch", _PATIENCE, checkup.__name__), _hooks(), _variable(variable)]
     if device is not None:
-        sections.append(_checked("device", _DEVICE_PATIENCE, "npu_probe.cli.device_checkup", device))
+        sections.append(_checked("device", _DEVICE_PATIENCE, "npu_probe.device_checkup", device))
     for section in sections:
         for label, text, fine in section:
             say(f"{label:<13} {'' if fine else 'PROBLEM: '}{text}", colour=None if fine else "red")

@@ -22,7 +22,7 @@ def run(folder, *arguments, setup=None):
     """With `setup`, the process that does the work runs that code first."""
     if setup is not None:
         (folder / "sitecustomize.py").write_text(
-            f"import sys\nif {{'npu_probe.cli.device_checkup', '--child'}} & set(sys.orig_argv): {setup}"
+            f"import sys\nif {{'npu_probe.device_checkup', '--child'}} & set(sys.orig_argv): {setup}"
         )
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
     return subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, env=variables, capture_output=True, text=True)
