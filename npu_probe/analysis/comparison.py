@@ -21,6 +21,7 @@ from npu_probe.analysis.totals import Totals
 from npu_probe.analysis.workers import WorkerError, Workers, worker_count
 from npu_probe.collector import collector_paused
 from npu_probe.errors import ConfigError
+from npu_probe.storage import format as fmt
 from npu_probe.storage.checkpoints import is_checkpoint
 from npu_probe.storage.metrics import is_monitored
 from npu_probe.storage.reader import Run
@@ -186,6 +187,8 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
         if not run.complete:
             reasons = [warning for warning in run.warnings if "incomplete" in warning] or run.warnings
             yield f"The {side} is not whole. {' '.join(reasons[:1])} Record it again; to see what it has: {show}"
+        for warning in [each for each in run.warnings if fmt.NOT_EVEN_BOUNDARY in each][:1]:
+            yield f"In the {side}, compiled code was not checked. {warning}"
         if run.header().config.get("task") == "structure":
             yield f"The {side} holds only structure. To compare values, use `npu-probe run --task statistics`."
         elif not run.steps:
@@ -202,7 +205,7 @@ def _gaps(plan: Plan, result: Comparison) -> Iterator[str]:
 
 
 def _compiled_notes(coverage: Coverage, warnings: Sequence[str]) -> list[str]:
-    marks = ("only its boundary", "so fused operators", "outside its own call")
+    marks = (fmt.ONLY_BOUNDARY, fmt.NO_FUSED_OPERATORS, "outside its own call")
     firsts = (next((warning for warning in warnings if mark in warning), None) for mark in marks)
     notes = [warning for warning in dict.fromkeys(warnings) if "taps" in warning] + [*filter(None, firsts)]
     if coverage.unseen:

@@ -75,7 +75,6 @@ class Named:
         "always",
         "argument_names",
         "has_own_call",
-        "is_given_compiled",
         "label",
         "mutes",
         "op",
@@ -91,7 +90,6 @@ class Named:
         self.label: str | None = None  # if it is no attribute of the model: its name under whichever module calls it
         self.always = False  # the user asked for it, so it is recorded at any level
         self.has_own_call = False  # its class replaces `__call__`, and that is where it is recorded
-        self.is_given_compiled = False  # the user named it as the model, so its boundary is what was asked for
         self.mutes = False  # nothing inside it is recorded
 
 
@@ -108,7 +106,6 @@ class Names:
         self._lock = threading.RLock()  # two threads may meet a model at once
         for model in models or ():
             self.add_root(model)
-            self._by_id[id(innermost(model))].is_given_compiled = internals.runs_compiled(model)
 
     def listen(self, listener: Callable[[nn.Module, Named], None]) -> None:
         """Tell `listener` of each module that has a name or gets one."""

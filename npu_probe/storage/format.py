@@ -182,6 +182,12 @@ class FileEntry(Line, tag="file"):
     size: int
 
 
+# How a note ends that names a module with code that another backend has compiled.
+ONLY_BOUNDARY = "so only its boundary has records"
+NOT_EVEN_BOUNDARY = "and at this level not even its boundary has a record"
+NO_FUSED_OPERATORS = "so fused operators have no records"
+
+
 class Note(Line, tag="note"):
     message: str
     lost: bool = False  # records are missing because of this

@@ -129,7 +129,7 @@ def compiled_runner(how):
     ("how", "is_warm"),
     [("own __call__", False), ("own __call__", True), ("forward", True), ("wrapper", False), ("no Dynamo", True)],
 )
-def test_a_compiled_inner_model_is_said_aloud_and_is_no_pass(record, how, is_warm, level):
+def test_a_compiled_inner_model_is_said_aloud_and_passes_only_on_its_boundary(record, how, is_warm, level):
     runner, results = compiled_runner(how), []
     if is_warm:
         runner.serve()
@@ -137,18 +137,33 @@ def test_a_compiled_inner_model_is_said_aloud_and_is_no_pass(record, how, is_war
         run = record(runner.model, lambda: results.append(runner.serve()), step_on="forward", level=level)
     assert len(caught) == 1 and torch.equal(results[0], compiled_runner(how).serve())
     result = npu_probe.compare(run, run)
-    assert result.verdict == "inconclusive" and "Module 'model' is compiled" in result.gaps[0]
+    assert run.complete and result.passed == (level != "L1")
+    assert "Module 'model' is compiled" in " ".join(result.notes if result.passed else result.gaps)
     if level == "mix":
         assert "compiled" in only(run, kind="module", module="model", step=1).flags
         assert [each.module for each in find(run, "softmax", step=1)] == ["model"] * 2 * (how != "no Dynamo")
 
 
-def test_one_compiled_submodule_among_eager_ones_is_no_pass(record):
+def test_one_compiled_submodule_among_eager_ones_is_said_aloud(record):
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
     hidden = torch.compile(lambda x: second(x), backend="eager")
     model = Fn(lambda _, x: hidden(first(x)), first=first, second=second)
     with pytest.warns(npu_probe.ProbeWarning, match="Module '' is compiled"):
-        assert not record(model, lambda: model(torch.ones(2)), level="L0").complete
+        assert "only its boundary" in record(model, lambda: model(torch.ones(2)), level="L0").warnings[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("level", ["mix", "L0"])
+@pytest.mark.parametrize("is_reference_compiled", [True, False])
+def test_a_fault_inside_a_compiled_inner_model_shows_at_its_boundary(record, level, is_reference_compiled):
+    runs = []
+    for factor, is_compiled in ((1.1, True), (1.0, True), (1.0, is_reference_compiled)):
+        runner = compiled_runner("own __call__") if is_compiled else Runner("vllm")
+        runner.model.model.layers[1].qkv.weight.data.mul_(factor)
+        runs.append(record(runner.model, runner.serve, step_on="forward", level=level))
+    faulty, healthy, reference = runs
+    assert npu_probe.compare(faulty, reference).verdict == "diverged"
+    assert not npu_probe.compare(healthy, reference).culprits
 
 
 def test_a_compiled_function_without_modules_is_said_aloud_and_judged_at_the_edge(record):

@@ -32,7 +32,7 @@ def test_workload_keeps_its_bits(name, tmp_path):
         with npu_probe.capture(model, tmp_path / level, level=level, task=task):
             got = run()
         dump = npu_probe.load(tmp_path / level)
-        assert dump.complete != name.startswith("compiled"), dump.warnings  # we cannot see into inductor
+        assert dump.complete, dump.warnings
         if name in OTHER_FORMULA and level != "L0":
             assert any("intrusive" in record.flags for record in dump.records())
             assert any("another formula" in warning for warning in dump.warnings)

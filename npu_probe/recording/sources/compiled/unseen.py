@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from npu_probe.errors import warn
 from npu_probe.recording.context import Compiled, Frame, ThreadState
 from npu_probe.recording.naming import Named, innermost
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
+from npu_probe.storage import format as fmt
 
 _REMEDY = "Run it eagerly (in vLLM, with --enforce-eager), or compile it with the backend 'npu_probe'."
 
@@ -18,25 +18,24 @@ class UnseenCode:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._has_warned: set[bool] = set()
+        self._said: set[str] = set()
 
     def report(self, thread: ThreadState, frame: Frame, module: nn.Module, named: Named) -> bool:
         """Call it when the module has returned. Returns whether its submodules ran unseen."""
         if Compiled.TAPPED in frame.compiled and Compiled.WITH_MODULES not in frame.compiled:
             return False
-        is_whole = internals.runs_compiled(module)
         if Compiled.WITH_MODULES in frame.compiled or self._skipped_submodules(thread, frame, innermost(module)):
-            if is_whole and named.is_given_compiled:
-                self._say(f"Module {named.path!r} is compiled, so only its boundary has records.", lost=False)
-            else:
-                unseen = "so its submodules and fused operators have no records, and the dump is incomplete"
-                how = "is compiled" if frame.compiled else "is compiled or calls none of its submodules"
-                self._say(f"Module {named.path!r} {how}, {unseen}.", lost=True)
+            how = "is compiled" if frame.compiled else "is compiled or calls none of its submodules"
+            self._say(named, how, fmt.ONLY_BOUNDARY if self._has_boundary(frame) else fmt.NOT_EVEN_BOUNDARY)
             return True
+        is_whole = internals.runs_compiled(module)
         if frame.compiled and (is_whole or self._recorder.sees_operators):
-            what = "is compiled" if is_whole else "calls a function that is compiled"
-            self._say(f"Module {named.path!r} {what}, so fused operators have no records.", lost=False)
+            self._say(named, "is compiled" if is_whole else "calls a function that is compiled", fmt.NO_FUSED_OPERATORS)
         return False
+
+    def _has_boundary(self, frame: Frame) -> bool:
+        """Whether the results of the compiled code reach a module's record, or the user has left the module out."""
+        return self._recorder.config.level in ("mix", "L0") or frame.nearest_recorded() is not None
 
     def _skipped_submodules(self, thread: ThreadState, frame: Frame, module: nn.Module) -> bool:
         """Whether it has submodules with weights, and called none. This needs no sight of the compiler."""
@@ -51,12 +50,11 @@ class UnseenCode:
             has_weights = has_weights or next(child.parameters(), None) is not None
         return has_weights
 
-    def _say(self, message: str, lost: bool) -> None:
+    def _say(self, named: Named, how: str, consequence: str) -> None:
         """In the dump for each module, and on the console for the first of each kind."""
-        self._recorder.note(f"{message} {_REMEDY}", lost)
-        if lost not in self._has_warned:
-            self._has_warned.add(lost)
-            warn(f"{message} {_REMEDY}")
+        message = f"Module {named.path!r} {how}, {consequence}. {_REMEDY}"
+        self._recorder.note(message, aloud=consequence not in self._said)
+        self._said.add(consequence)
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
