@@ -15,7 +15,6 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from npu_probe.errors import NonFiniteError
 from npu_probe.recording.context import Call, Frame
 from npu_probe.recording.passes import BackwardPass
 from npu_probe.recording.recorder import Recorder
@@ -178,8 +177,6 @@ class Gradients:
         try:
             with internals.no_torch_function():
                 action(call, which, grads)
-        except NonFiniteError:
-            raise
         except Exception as error:
             recorder.fault(f"reading the gradients of module {call.frame.path!r}", error)
 
@@ -262,8 +259,6 @@ class Gradients:
             try:
                 with internals.no_torch_function():
                     self._close(call, accumulated and last_of_root.get(call.frame.path) is call, flags)
-            except NonFiniteError:
-                raise
             except Exception as error:
                 self._recorder.fault(f"reading the gradients of module {call.frame.path!r}", error)
 

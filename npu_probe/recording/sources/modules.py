@@ -12,7 +12,6 @@ import msgspec
 import torch
 from torch import nn
 
-from npu_probe.errors import NonFiniteError
 from npu_probe.recording.context import Call, Frame, ThreadState
 from npu_probe.recording.naming import Named, class_name, innermost, positional_names
 from npu_probe.recording.recorder import Recorder
@@ -147,11 +146,11 @@ class ModuleSource:
         frame.module, frame.source = module, recorder.call_sites.caller()
         opened = None
         try:
-            with internals.no_torch_function():
-                opened = self._before(thread, frame, module, named, args, kwargs)
-        except Exception as error:
-            recorder.fault(f"reading the inputs of module {named.path!r}", error)
-        try:
+            try:
+                with internals.no_torch_function():
+                    opened = self._before(thread, frame, module, named, args, kwargs)
+            except Exception as error:
+                recorder.fault(f"reading the inputs of module {named.path!r}", error)
             result = original(module, *args, **kwargs)
         except BaseException:  # also how non-reentrant checkpointing ends a recomputation
             if opened is not None and opened.call is not None:
@@ -170,8 +169,6 @@ class ModuleSource:
             try:
                 with internals.no_torch_function():
                     self._after(frame, module, named, opened, result)
-            except NonFiniteError:
-                raise
             except Exception as error:
                 recorder.fault(f"reading the results of module {named.path!r}", error)
         return result

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 import torch
 
-from npu_probe.errors import NonFiniteError
 from npu_probe.recording.call_sites import Source
 from npu_probe.recording.context import Call, Origin, ThreadState
 from npu_probe.recording.recorder import Recorder
@@ -146,7 +145,7 @@ class OperatorMode(internals.TorchDispatchMode):
             thread.stages, thread.in_operator = around
 
     def _report_fault(self, facts: OpFacts, has_run: bool, error: BaseException) -> None:
-        if isinstance(error, NonFiniteError) or not isinstance(error, Exception):
+        if not isinstance(error, Exception):
             raise error
         self._recorder.fault(f"reading the {'results' if has_run else 'inputs'} of {facts.name}", error)
 

@@ -9,7 +9,6 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from npu_probe.errors import NonFiniteError
 from npu_probe.recording.context import Call
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals
@@ -66,8 +65,6 @@ class Updates:
             try:
                 with internals.no_torch_function():
                     action(optimizer)
-            except NonFiniteError:
-                raise
             except Exception as error:
                 recorder.fault("reading an optimizer's update", error)
 
