@@ -67,6 +67,12 @@ def test_a_healthy_model_passes_and_its_quantised_layers_lose_most(kind):
     assert all(each.module.endswith(("proj", "lm_head")) and 25 < each.sqnr < 55 for each in result.ranking[:21])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tolerance_below_what_the_format_loses_is_kept(kind):
+    result = compare(kind, None, rtol=0.002)
+    assert result.ranking[0].module in modules(result), str(result)
+
+
 @pytest.mark.parametrize("bug", BUGS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_broken_layer_is_the_only_culprit_or_without_a_tolerance_the_first(kind, bug):

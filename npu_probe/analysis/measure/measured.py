@@ -1,7 +1,7 @@
 """Two aligned runs, paired, with the means to measure them: all that the judge is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npu_probe.analysis.align.view import View
 from npu_probe.analysis.distance import Distance, Distances, scale
@@ -49,6 +49,8 @@ def measure(target: View, reference: View, noise: Noise, exact: bool = False, rt
     if loss_scale is not None:
         distances.divide_out(loss_scale.gradients)
     precision = precision_of(target, reference, loss_scale.scales if loss_scale else (1.0, 1.0))
+    if rtol is not None:  # it takes the place of a quantiser's steps too
+        precision = replace(precision, quantised=dict.fromkeys(precision.quantised, precision.unit))
     padding = Padding(target.records, reference.records, distances)
     return Measured(
         target, reference, pairing, distances, precision, padding, loss_scale, noise, exact, rtol, following
