@@ -15,6 +15,7 @@ Views share their base's storage object.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import time
 from typing import Any
@@ -159,11 +160,13 @@ def _run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             if tensor.host is host and func._schema.is_mutable:
                 _follow_host(tensor)
                 return tensor
-        wrapper = NpuTensor(host, stream.device.index)
-        for tensor in inputs:
-            if torch._C._is_alias_of(tensor.host, host):
-                torch._functionalize_unsafe_set(wrapper, tensor)
-                break
+        base = next((tensor for tensor in inputs if torch._C._is_alias_of(tensor.host, host)), None)
+        if base is None:
+            return NpuTensor(host, stream.device.index)
+        is_inference = torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if base.is_inference() == is_inference else torch.inference_mode(not is_inference):
+            wrapper = NpuTensor(host, stream.device.index)  # a view is an inference tensor if its base is
+        torch._functionalize_unsafe_set(wrapper, base)
         return wrapper
 
     return result if to_host else tree_map_only(torch.Tensor, wrap, result)
