@@ -40,6 +40,8 @@ ND, FRACTAL_NZ = 2, 29
 _WAITING = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select}
 _ALLOCATING = {aten.empty, aten.empty_strided, aten.empty_like}
 _JOINED_BY_ONE_KERNEL = 32
+_MOST_DIMENSIONS = 8
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OLDER_CHIPS = ("Ascend310P3", "Ascend910A")
 _NOT_ON_OLDER_CHIPS = {aten.nan_to_num, aten.bitwise_xor}
 
@@ -71,6 +73,9 @@ class NpuTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inside a dispatch mode, `to`, `reshape` and `contiguous` arrive whole, and would hide a launch or a wait.
+        if func.is_view and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         own = {"npu::get_npu_format": format_of, "npu::npu_format_cast": _cast_format}.get(func.name())
         return own(*args) if own else _run(func, *args, **(kwargs or {}))
 
@@ -84,7 +89,7 @@ def _is_launched(func: Any) -> bool:
 
 
 def _is_refused(func: Any, inputs: list[NpuTensor]) -> bool:
-    if str(func.overloadpacket) in log.missing:
+    if str(func.overloadpacket) in log.missing or any(each.dim() > _MOST_DIMENSIONS for each in inputs):
         return True
     lacks = func.overloadpacket in _NOT_ON_OLDER_CHIPS or any(each.dtype is torch.bfloat16 for each in inputs)
     return lacks and log.chip in _OLDER_CHIPS
@@ -164,7 +169,9 @@ def _run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if base is None:
             return NpuTensor(host, stream.device.index)
         is_inference = torch.is_inference_mode_enabled()
-        with contextlib.nullcontext() if base.is_inference() == is_inference else torch.inference_mode(not is_inference):
+        with (
+            contextlib.nullcontext() if base.is_inference() == is_inference else torch.inference_mode(not is_inference)
+        ):
             wrapper = NpuTensor(host, stream.device.index)  # a view is an inference tensor if its base is
         torch._functionalize_unsafe_set(wrapper, base)
         return wrapper

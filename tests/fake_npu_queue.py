@@ -46,6 +46,7 @@ class Log:
     capturing: bool = False  # set it to pretend that a graph is being captured
     intercept: Any = None  # takes (func, args, kwargs) on the host's side, in place of the operator
     captured_waits: list[ExternalEvent] = dataclasses.field(default_factory=list)  # of the graph being captured
+    updating: list[Stream] = dataclasses.field(default_factory=list)  # streams inside a task group, or its update
     chip: str = "Ascend910B4"
     cards: dict[int, Card] = dataclasses.field(default_factory=dict)  # those that the process has opened
 
@@ -60,6 +61,7 @@ class Log:
         """Which takes a new process on an NPU."""
         self.cards.clear()
         self.missing.clear()
+        self.updating.clear()
 
 
 log = Log()
@@ -151,6 +153,8 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or torch.npu.current_stream()
+        if stream in log.updating:
+            raise RuntimeError("a task group's update takes nothing but its operator")
         self._is_dropped = not stream.enqueue("an event")
         self._stream, self._position, self._due = stream, stream.enqueued, time.monotonic() + _LATENCY
 

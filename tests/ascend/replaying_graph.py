@@ -73,11 +73,13 @@ class ReplayingGraph(real_npugraph.NativeGraph):
                         kept.copy_(new)
 
 
-def _begin_group(*_):
+def _begin_group(stream, *_):
+    log.updating.append(stream)
     _group_start.append(len(log.launches))
 
 
 def _end_group(*_):
+    log.updating.pop()
     task_groups.append(log.launches[_group_start.pop() :])
     if len(task_groups[-1]) != 1:
         raise RuntimeError(f"a task group takes one operator, not {task_groups[-1]}")
