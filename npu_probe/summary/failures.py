@@ -12,7 +12,7 @@ INCOMPLETE = "The device has reported an error, so the dump is incomplete."
 # How torch_npu's queue and CUDA word the failure of earlier work. A call that is refused at once reads differently.
 _LATE = re.compile(
     r"Inner error (is reported|happened)|UCE ERROR|ECC ERROR|FORCE STOP|LINK ERROR|SUSPECT \w+ ERROR|OP RETRY FAILED"
-    r"|error code is 507\d{3}"
+    r"|error code is 507\d{3}|stream synchronize failed"
     r"|CUDA error: (?!out of memory|operation not permitted)"
 )
 _held: deque[BaseException] = deque(maxlen=1)  # the device's queue belongs to the process, and so does its error

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from npu_probe.errors import warn
-from npu_probe.summary import fused_format, fused_trial, layout
+from npu_probe.summary import failures, fused_format, fused_trial, layout
 from npu_probe.summary.constants import Constants
 from npu_probe.summary.definition import BUCKETS, PAGE
 from npu_probe.summary.fused_format import (
@@ -218,7 +218,7 @@ def stand_ins(variant: Variant, is_aligned: bool = True) -> tuple[Any, ...]:
 
 @functools.cache
 def _build(device: torch.device, variant: Variant, is_aligned: bool) -> str | None:
-    """Compiles and loads a variant. It enqueues nothing, so no error that it meets is one from the user's queue."""
+    """Compiles and loads a variant. It enqueues nothing, but may empty torch_npu's queue to name the stream."""
     try:
         if device.type == "cuda" and _version() < _OLDEST_FOR_CUDA:
             return "the kernel needs Triton {}.{} or later on CUDA".format(*_OLDEST_FOR_CUDA)
@@ -228,6 +228,7 @@ def _build(device: torch.device, variant: Variant, is_aligned: bool) -> str | No
             if compiled is not None:  # as it is in Triton's interpreter
                 compiled[(1, 1, 1)]  # loads it, and builds its launcher
     except Exception as error:  # Triton's stages, and the compilers that they call, raise errors of any type
+        failures.pass_on(error)
         cause = (str(error).strip().splitlines() or [""])[-1]
         return f"Triton cannot build the kernel for {variant.KIND} on {device} ({type(error).__name__}: {cause})"
     return None

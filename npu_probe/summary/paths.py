@@ -6,7 +6,7 @@ import threading
 import torch
 
 from npu_probe.errors import warn
-from npu_probe.summary import chips, constants, fused, streams
+from npu_probe.summary import chips, constants, failures, fused, streams
 from npu_probe.summary.layout import Box
 
 _objections: dict[torch.device, str | None] = {}
@@ -33,7 +33,13 @@ def why_triton_is_not_tried(device: torch.device) -> str | None:
 
 
 def _try(device: torch.device) -> str | None:
-    fault = fused.trial(device, constants.constants_for(device))
+    tables = constants.constants_for(device)
+    try:
+        fault = fused.trial(device, tables)
+    except Exception as error:  # of any type, from a launcher that Triton has generated
+        failures.pass_on(error)
+        cause = str(error).partition("\n")[0]
+        fault = f"the Triton kernel cannot be launched on {device} ({type(error).__name__}: {cause})"
     if fault is not None:
         warn(f"Summaries are made by torch's operators, which is slower: {fault}.")
     return fault

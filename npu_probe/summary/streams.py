@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_probe.summary import failures
+
 _PATIENCE = 0.5  # seconds after which we ask whether an event is still in its stream
 _LONGEST_NAP = 0.005
 
@@ -38,6 +40,16 @@ def is_capturing(device: torch.device) -> bool:
     """Whether work enqueued now goes into a device graph instead of running."""
     query = getattr(_runtime(device.type), "is_current_stream_capturing", None)
     return bool(query and query())
+
+
+def is_capturing_anywhere() -> bool:
+    """`is_capturing` for any kind of device, without starting a runtime that the run has not started."""
+    for kind in ("cuda", "npu"):
+        runtime: Any = getattr(torch, kind, None)
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if runtime.is_initialized() and runtime.is_current_stream_capturing():
+                return True
+    return False
 
 
 def own_this_thread(gives_up: Callable[[], bool]) -> None:
@@ -125,5 +137,6 @@ def aside(device: torch.device) -> contextlib.AbstractContextManager[object]:
 def can_pin() -> bool:
     try:
         return torch.empty(1, device="cpu", pin_memory=True).is_pinned()
-    except RuntimeError:
+    except RuntimeError as error:
+        failures.pass_on(error)
         return False

@@ -20,6 +20,7 @@ from npu_probe.recording.values.memory import Known
 from npu_probe.recording.values.readable import make_readable
 from npu_probe.storage import format as fmt
 from npu_probe.storage.format import CallLine, Port
+from npu_probe.summary import failures
 from npu_probe.summary.streams import is_capturing
 
 _SAVE = Choice(record=True, save=True, any_size=True)
@@ -91,6 +92,7 @@ class Checks:
                     else:
                         copies[path] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         except (RuntimeError, MemoryError) as error:
+            failures.pass_on(error)
             raise UncheckedError("not_read", f"a tensor could not be copied ({first_line(error)})") from None
         return copies
 
