@@ -23,6 +23,7 @@ from npu_probe.summary import chips, fused_trial, operators, paths
 from npu_probe.summary.fused_trial import Case
 from npu_probe.summary.measure import summarize
 from npu_probe.summary.model import Summary
+from npu_probe.summary.partials import NO_FINGERPRINT
 from npu_probe.summary.transfer import fetch
 
 _SETTINGS = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF")
@@ -186,8 +187,9 @@ class Checkup:
 
 
 def _require_whole(folder: Path) -> None:
+    """The check `summaries` tells of a chip that gives no fingerprints."""
     dump = npu_probe.load(folder)
-    if dump.warnings or not dump.complete:
+    if any(NO_FINGERPRINT not in each for each in dump.warnings) or not dump.complete:
         raise CheckError(f"the dump is not whole: {' '.join(dump.warnings)}")
 
 

@@ -19,6 +19,7 @@ from npu_probe.summary.model import Summary
 from npu_probe.summary.partials import WIDE_UNSIGNED, Bytes, Partials, has_arithmetic
 
 _MOST_BYTES = 16 << 20
+_MOST_OPEN = 6  # each stream needs its own for each dtype, and a run may have dozens of streams
 _RUN = 1024  # elements that share one least and one greatest
 _RESULT_SHARE = 64  # the results are about this much smaller than the pages
 
@@ -114,14 +115,25 @@ def _finite(data: Bytes, dtype: torch.dtype) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
-def add(tensor: torch.Tensor, box: layout.Box | None, on_host: Callable[[Bytes], Summary]) -> PendingSummary:
-    """For a real tensor that the arena `takes`. `on_host` summarises its bytes, should they arrive unreduced."""
+def _count_open(device: torch.device) -> int:
+    return sum(
+        isinstance(each, Arena) and each.is_open and each.device == device for each in batches.open_batches.values()
+    )
+
+
+def add(tensor: torch.Tensor, box: layout.Box | None, on_host: Callable[[Bytes], Summary]) -> PendingSummary | None:
+    """For a real tensor that the arena `takes`. None if it needs a new arena, and too many are open.
+
+    `on_host` summarises its bytes, should they arrive unreduced.
+    """
     key, needed = batches.key_for(tensor.device, tensor.dtype), _pages_needed(tensor, box)
     with batches.lock:
         arena = batches.open_batches.get(key)
         if isinstance(arena, Arena) and arena.pages + needed > _capacity(tensor.dtype):
             arena.close(on_its_stream=True)
         if not (isinstance(arena, Arena) and arena.is_open):
+            if _count_open(tensor.device) >= _MOST_OPEN:
+                return None
             arena = batches.open_batches[key] = Arena(tensor.dtype, tensor.device)
         finish = functools.partial(arena.finish, arena.add(tensor, box), on_host)
     return PendingSummary(arena, needed * PAGE * tensor.itemsize // _RESULT_SHARE, finish)

@@ -41,8 +41,8 @@ class Batch:
             if self.is_open:
                 self.is_open = False
                 self._complete(on_its_stream)
-        if self._marker is None:
-            self._marker = streams.mark(self.device, self._stream)
+            if self._marker is None:
+                self._marker = streams.mark(self.device, self._stream)
         return self
 
     def _complete(self, on_its_stream: bool) -> None:
@@ -124,3 +124,11 @@ def close_captured(is_capturing_still: bool) -> None:
         for batch in list(open_batches.values()):
             if batch.is_captured:
                 batch.close(on_its_stream=is_capturing_still)
+
+
+def close_on(stream_id: int) -> None:
+    """Ends the batches that a stream is filling now, so that no other thread will put an event into it."""
+    with lock:
+        for key, batch in list(open_batches.items()):
+            if key.stream == stream_id and not batch.is_captured:
+                batch.close(on_its_stream=False)

@@ -14,6 +14,7 @@ _RECENT_ASCEND = re.compile(r"Ascend(910B\d|910_93|950)")  # A2, A3 and 950. A b
 _EVERY_ASCEND = {torch.float32, torch.float16, torch.int32, torch.int8, torch.uint8, torch.bool}
 _ONLY_RECENT_ASCEND = {torch.bfloat16, torch.int64}
 
+_MOST_DIMENSIONS = 8  # that CANN's operators take
 _ND = 2
 _ROW_MAJOR = {-1, 0, 1, _ND, 27, 30, 35, 47}  # undefined, NCHW, NHWC, ND, NDHWC, NCDHW, NC and NCL
 
@@ -47,3 +48,13 @@ def unblocked(tensor: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError("a private layout such as FRACTAL_NZ cannot be converted inside a device graph")
     plain: torch.Tensor = torch.ops.npu.npu_format_cast(tensor, _ND)
     return plain
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements in the same order, `unblocked`, and flat if the device would refuse their dimensions."""
+    tensor = unblocked(tensor)
+    if tensor.device.type != "npu" or tensor.dim() + tensor.is_complex() <= _MOST_DIMENSIONS:
+        return tensor
+    if not tensor.is_contiguous():
+        raise NotImplementedError(f"an NPU cannot copy a strided view of more than {_MOST_DIMENSIONS} dimensions")
+    return tensor.view(-1)

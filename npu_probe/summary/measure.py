@@ -12,7 +12,7 @@ from npu_probe.summary.layout import Box
 from npu_probe.summary.model import Summary
 from npu_probe.summary.partials import Bytes
 
-__all__ = ["COPY_BYTES", "PendingSummary", "Placement", "prepare_for_capture", "summarize"]
+__all__ = ["COPY_BYTES", "PendingSummary", "Placement", "prepare_for_capture", "prepare_for_replay", "summarize"]
 
 # Up to this size, a tensor is copied for the host, because its bytes are hardly more than its partial results.
 COPY_BYTES = 32 << 10
@@ -33,7 +33,7 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
     the tensor's storage has been freed.
     """
     layout.require_memory(tensor)
-    tensor, box = chips.unblocked(tensor), None
+    tensor, box = chips.copyable(tensor), None
     if placement is not None:
         tensor, box = _locate(tensor, placement)
     if tensor.is_cpu:
@@ -43,10 +43,15 @@ def summarize(tensor: torch.Tensor, placement: Placement | None = None) -> Summa
     return _enqueue(_real(tensor), box)
 
 
+def prepare_for_replay(device: torch.device) -> None:
+    """Does, once, what waits for the device: behind a graph that waits for this thread, it would never end."""
+    paths.why_no_triton(device)
+
+
 def prepare_for_capture(device: torch.device) -> None:
     """Does what would be illegal inside a graph capture, and waits, because replays run on other streams."""
     constants.constants_for(device)
-    paths.why_no_triton(device)
+    prepare_for_replay(device)
     getattr(torch, device.type).synchronize(device)
 
 
@@ -65,8 +70,8 @@ def _enqueue(tensor: torch.Tensor, box: Box | None) -> Summary | PendingSummary:
             tray, room = batches.reserve(device, launch.nbytes)
             launch.run(tensor, tray.data[room], constants.constants_for(device))
         return PendingSummary(tray, launch.nbytes, lambda data: launch.finish(data[room]))
-    if arena.takes(tensor, box):
-        return arena.add(tensor, box, on_host)
+    if arena.takes(tensor, box) and (pending := arena.add(tensor, box, on_host)):
+        return pending
     reduction = operators.reduce(tensor, box)
     if not reduction.tensors:
         return Summary(reason=f"the device has neither arithmetic for {tensor.dtype} nor the operators to hash it")

@@ -136,7 +136,8 @@ def _measure_floats(reduction: Reduction, x: torch.Tensor, count: int) -> tuple[
     not_finite, left_out = x.clamp(-largest, largest) != x, _is_left_out(x)
     runs, to_skip = (each.view(-1)[:count].view(-1, reduction.run or count) for each in (x, not_finite))
     reduction.add(low=runs.masked_fill(to_skip, largest).amin(1), high=runs.masked_fill(to_skip, -largest).amax(1))
-    reduction.add(counts=torch.stack([x != x, not_finite, left_out]).sum(2))
+    # Exact for a page. As int64, the device would first make a copy twice as large, and older chips have no such sum.
+    reduction.add(counts=torch.stack([x != x, not_finite, left_out]).sum(2, dtype=torch.float32))
     kept = x.masked_fill(left_out, 0.0)
     reduction.add(moments=_moments(torch.stack([kept, x.masked_fill(not_finite, 0.0).sub_(kept)])))
     return kept, left_out.view(-1).view(torch.uint8)

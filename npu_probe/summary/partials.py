@@ -16,6 +16,7 @@ from npu_probe.summary.model import Summary
 
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *WIDE_UNSIGNED)
+NO_FINGERPRINT = "no fingerprint: the device lacks exact 64-bit integer operators"
 
 Arrays = list[NDArray[Any]]
 Bytes = NDArray[np.uint8]
@@ -50,7 +51,7 @@ class Partials:
             summary = self._statistics(dtype, count)
             summary.sketch = self._sketch()
         if not hashes_exactly:
-            summary.reason = "no fingerprint: the device lacks exact 64-bit integer operators"
+            summary.reason = NO_FINGERPRINT
             return summary
         summary.fingerprint = _hash(self.hashes, count * dtype.itemsize)
         if summary.nan_count or summary.inf_count or summary.masked_count:

@@ -83,7 +83,7 @@ def snapshot(tensor: torch.Tensor) -> Snapshot:
     if not tensor.numel():
         return Snapshot(bytearray())
     layout.require_memory(tensor)
-    tensor, device = chips.unblocked(tensor), tensor.device
+    tensor, device = chips.copyable(tensor), tensor.device
     if tensor.is_cpu or streams.current_stream(device) is None or streams.is_capturing(device) or not streams.can_pin():
         return Snapshot(layout.copy_bytes(tensor), streams.mark(device))
     source = layout.as_integers(tensor)
