@@ -13,6 +13,7 @@ TASK_GROUP = ("_graph_task_group_begin", "_graph_task_group_end")
 TASK_UPDATE = ("_graph_task_update_begin", "_graph_task_update_end")
 # These capture graphs for `torch.compile`, and manage the graphs' memory themselves.
 COMPILERS = ("torch_npu.npu._graph_tree", "torch_npu.dynamo.", "torchair.", "npugraph_ex.")
+WARM_UP = ("torch_npu.npu._graph_tree", "NPUWarmupNode")  # its `run` runs a graph eagerly, in that memory
 
 
 def when_graphs_load(action: Callable[[ModuleType], None]) -> Callable[[], None]:

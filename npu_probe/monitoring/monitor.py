@@ -22,17 +22,17 @@ from npu_probe.monitoring.adapters.base import Adapter, Scale
 from npu_probe.monitoring.adapters.choice import adapter_for
 from npu_probe.monitoring.aftermath import Aftermath
 from npu_probe.monitoring.alerts import Watchdog
-from npu_probe.monitoring.observer import Observer
+from npu_probe.monitoring.observer import IN_GRAPH, Observer
 from npu_probe.monitoring.precision import Precision
 from npu_probe.monitoring.readings import Later, StepReadings
 from npu_probe.monitoring.roster import Roster
 from npu_probe.recording.identity import identify, open_writer
 from npu_probe.recording.probe import PathLike, as_models
-from npu_probe.recording.shims import internals
+from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.switch import Switch
 from npu_probe.storage.format import Alert
 from npu_probe.storage.writer import Writer
-from npu_probe.summary import failures
+from npu_probe.summary import failures, streams
 
 _FOR_CAPTURES = ("level", "task", "tensors", "phases", "token_range", "on_nonfinite", "watch")
 _MOST_NOTES = 50
@@ -87,6 +87,7 @@ class Monitor:
             self._roster.learn_backward_order(self._first_backward)
             self._precision.learn(adapter, self._first_backward)
             adapter.install(self._observer, self._undo)
+            self._undo.callback(patches.before_graph_captures(self.flush))  # our thread's waits would end a capture
             if chosen:
                 follow_activations(chosen, self._observer, self._undo)
         except BaseException:
@@ -128,6 +129,9 @@ class Monitor:
         """Only an alert that the run must act on is worth waiting for the device."""
         readings, self._observer.readings = self._observer.readings, None
         if readings is None:
+            return []
+        if streams.is_capturing_anywhere():
+            self.note(IN_GRAPH, lost=True)
             return []
         readings.computed_in = self._precision.dtype
         with internals.unobserved():

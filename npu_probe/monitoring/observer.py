@@ -17,6 +17,8 @@ from npu_probe.summary import failures, streams
 _MOST_ACTIVATIONS = 100_000  # in one step: a long evaluation between two updates must not fill the memory
 Held = TypeVar("Held", Part, Piece)
 
+IN_GRAPH = "The monitor does not see what runs in a device graph."
+
 
 class Observer:
     """The adapters' `Listener`."""
@@ -124,7 +126,7 @@ class Observer:
 
     def _can_read(self, tensor: torch.Tensor) -> bool:
         if not tensor.is_cpu and streams.is_capturing(tensor.device):
-            self._note("The monitor does not see what runs in a device graph.", True)
+            self._note(IN_GRAPH, True)
             return False
         return True
 

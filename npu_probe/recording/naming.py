@@ -167,6 +167,12 @@ class Names:
                 for role, tensors in zip(("parameter", "buffer"), internals.own_tensors(member), strict=True):
                     yield from ((t, role, join(named.path, name)) for name, t in tensors.items() if t is not None)
 
+    def all_constants(self) -> Iterable[torch.Tensor]:
+        """The parameters and buffers of every module that has a name."""
+        for named in list(self._by_id.values()):
+            if (module := named.reference()) is not None:
+                yield from (t for tensors in internals.own_tensors(module) for t in tensors.values() if t is not None)
+
     def _add_root(self, module: nn.Module) -> None:
         path = ""
         if self._has_root:

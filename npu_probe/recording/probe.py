@@ -119,6 +119,7 @@ class Probe:
         self._undo.callback(keep_mode_keys())
         self._undo.callback(watch_compiled_functions())
         self._undo.callback(patches.observe_triton_launches(lambda: recorder.values.doubt()))
+        self._undo.callback(patches.observe_inductor_runs(lambda: recorder.values.doubting()))
         self._watches = watches
         recorder.before_step_ends(watches.end_step)
         self._undo.callback(patches.admit_higher_order_operators(OperatorMode))

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -46,17 +46,31 @@ class TapeValues(Values):
         self.survivors: list[tuple[Memory, Memory, int]] = []  # our entry, the eager one, and the size
         self.writes: dict[Memory, list[tuple[Geometry, bool]]] = {}  # and whether all of it was written
         self.weights: list[Weight] = []
-        self._parameters: dict[Memory, dict[Geometry, tuple[torch.Tensor, int]]] = {}  # and the version at first sight
+        self.changed_constants: list[Memory] = []  # the eager entries. A replay changes them, but not their versions
+        self._versions: dict[int, tuple[torch.Tensor, int]] = {}  # of constants at first sight, by their `id`
+        self._parameters: dict[Memory, dict[Geometry, torch.Tensor]] = {}
+
+    def note_versions(self, constants: Iterable[torch.Tensor]) -> None:
+        """At L0, only these show that the graph writes to a parameter or buffer."""
+        for tensor in constants:
+            self._versions.setdefault(id(tensor), (tensor, internals.version(tensor)))
+
+    def _has_changed(self, constant: torch.Tensor) -> bool:
+        return self._versions[id(constant)][1] != internals.version(constant)
 
     def finish(self) -> None:
         self.arrivals.end_step()
+        places = [self._eager._place(tensor) for tensor, _ in self._versions.values() if self._has_changed(tensor)]
+        self.changed_constants = [place.memory for place in places if isinstance(place, Place)]
+        self._versions.clear()
+        self._parameters.clear()
         self.survivors = [(ours, self._eager.memories.of(s), s.nbytes()) for s, ours in self.memories.alive()]
 
     def _place(self, tensor: torch.Tensor) -> Place | Readable:
         place = super()._place(tensor)
         if isinstance(place, Place) and place.tensor is tensor and isinstance(tensor, torch.nn.Parameter):
-            seen = self._parameters.setdefault(place.memory, {})
-            seen.setdefault(place.geometry, (tensor, internals.version(tensor)))
+            self._parameters.setdefault(place.memory, {}).setdefault(place.geometry, tensor)
+            self.note_versions([tensor])
         return place
 
     def _measure(self, place: Place, known: Known, choice: Choice) -> Known:
@@ -71,9 +85,9 @@ class TapeValues(Values):
     def _unwritten_owner(self, place: Place) -> torch.Tensor | None:
         """The parameter that the place lies in, unless the graph has written to it."""
         seen = {} if place.memory in self.writes else self._parameters.get(place.memory, {})
-        for geometry, (parameter, version) in seen.items():
+        for geometry, parameter in seen.items():
             if geometry[3] is place.geometry[3] and relation(place.geometry, geometry) != "outside":
-                return parameter if version == internals.version(parameter) else None
+                return None if self._has_changed(parameter) else parameter
         return None
 
     def _new(self, place: Place, role: str, producer: int | None) -> Known:

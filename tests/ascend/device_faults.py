@@ -4,8 +4,10 @@ They run on the stand-in, in the process of `graph_scenarios`.
 """
 
 import contextlib
+import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,8 +15,10 @@ import torch
 from torch import nn
 
 import npu_probe
+from npu_probe.cli.device_checkup import Checkup
 from npu_probe.errors import NonFiniteError, ProbeWarning
 from npu_probe.storage import writer
+from npu_probe.summary import failures, fused, paths
 from tests import fake_npu
 from tests.ascend.on_device import graph_of
 from tests.cases.workloads import Fn
@@ -239,6 +243,13 @@ def older_chips_get_no_operator_that_they_lack(folder):
         assert (ours.min, ours.max, ours.norm) == (theirs.min, theirs.max, pytest.approx(theirs.norm))
 
 
+def the_doctor_passes_a_graph_on_an_older_chip(folder):
+    with on_chip("Ascend310P3") as device, pytest.warns(ProbeWarning, match="no fingerprint"):
+        doctor = Checkup(device, folder)
+        doctor.choose_device()
+        assert "keeps the bits" in doctor.graph()
+
+
 def the_launch_queue_is_never_drained(folder):
     model, x = wide()
     log.clear()
@@ -249,7 +260,176 @@ def the_launch_queue_is_never_drained(folder):
     assert log.blocking and not log.blocking_on(threading.current_thread())
 
 
+def a_failure_met_by_a_copy_to_the_host_is_the_users(folder):
+    """torch_npu words this one differently, and `task="check"` copies on the user's thread."""
+    error = RuntimeError("ACL stream synchronize failed, error code:507035")
+    assert failures.is_device_failure(error)
+
+    def fail(*_):
+        raise error
+
+    model, x = wide()
+    with (
+        pytest.warns(ProbeWarning, match="incomplete"),
+        npu_probe.capture(model, folder, task="check"),
+        pytest.raises(RuntimeError, match="507035"),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        user, finish = threading.current_thread(), fake_npu.Stream.finish
+        patch.setattr(
+            fake_npu.Stream, "finish", lambda *a: (fail if threading.current_thread() is user else finish)(*a)
+        )
+        model(x)
+
+
+@contextlib.contextmanager
+def with_trial(trial):
+    """Triton seems to be installed, and has not been tried yet."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paths, "_objections", {})
+        patch.setattr(paths, "why_triton_is_not_tried", lambda device: None)
+        patch.setattr(fused, "trial", trial)
+        yield
+
+
+@torch.no_grad()
+def a_trial_that_raises_leaves_the_summaries_to_operators(folder):
+    def trial(*_):
+        raise TypeError("the launcher takes other arguments")
+
+    model, x = wide()
+    with with_trial(trial), pytest.warns(ProbeWarning, match="other arguments"), npu_probe.capture(model, folder):
+        expected = model(x).cpu().norm().item()
+    assert only(npu_probe.load(folder), "Sequential").outputs[0].norm == pytest.approx(expected)
+
+
+@torch.no_grad()
+def the_trial_does_not_wait_for_an_earlier_graph(folder):
+    model, x = wide()
+    graph, event = graph_that_waits(lambda: model(x))
+    with (
+        with_trial(lambda *_: torch.npu.synchronize() or "it is wrong"),
+        pytest.warns(ProbeWarning, match="captured before|it is wrong"),
+        npu_probe.capture(model, folder),
+    ):
+        graph.replay()
+        x.sin()
+        event.record()
+    assert only(npu_probe.load(folder), "sin").outputs[0].max <= 1
+
+
+@torch.no_grad()
+def a_tensor_of_many_dimensions_is_flattened(folder):
+    """CANN's operators take eight."""
+    for device in ("cpu", "npu"):
+        model, x = Fn(lambda _, x: x.view([2] * 14)), torch.arange(2.0**14).to(device)
+        with npu_probe.capture(model, folder / device, level="L0", task="tensor"):
+            model(x)
+    assert npu_probe.compare(folder / "npu", folder / "cpu").verdict == "identical"
+    with pytest.warns(ProbeWarning, match="8 dimensions"), npu_probe.capture(model, folder / "strided", level="L0"):
+        model.forward = lambda x: x.view([2] * 14).transpose(0, 5)
+        model(x)
+    assert not log.cards[0].has_failed
+
+
+@torch.no_grad()
+def the_writer_keeps_out_of_a_task_groups_update(folder):
+    model, x = wide()
+    with npu_probe.capture(model, folder) as probe:
+        model(x)
+        torch.npu.graph_task_update_begin(torch.npu.current_stream(), None)
+        x.sin()
+        probe.flush()  # the writer's thread may wake at any time
+        torch.npu.graph_task_update_end(torch.npu.current_stream())
+    assert npu_probe.load(folder).complete
+
+
+def the_monitor_keeps_off_the_device_during_a_capture(folder):
+    """Training loops capture their graphs after a few eager steps."""
+    model, x = wide()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with npu_probe.monitor(model, optimizer, folder) as monitor:
+        model(x).sum().backward()
+        optimizer.step()
+        graph_of("npu", monitor.flush)
+    assert npu_probe.load(folder).complete
+    with (
+        pytest.warns(ProbeWarning, match="device graph|Nothing was"),
+        npu_probe.monitor(model, optimizer, folder / "update", quantities=["activation"]) as monitor,
+    ):
+        model(x).sum().backward()
+        graph_of("npu", lambda: (optimizer.step(), monitor.flush()))
+    assert not any("failed" in each for each in npu_probe.load(folder / "update").warnings)
+
+
+@torch.no_grad()
+def a_weight_that_a_graph_changes_is_not_taken_on_trust(folder):
+    """At L0 only its version shows the write, and a replay does not count that up."""
+    for name, stages in {"before": ["sm"], "after": ["ms"], "apart": ["m", "s"]}.items():
+        norms = []
+        for replays in (True, False):
+            model, x = wide(layers=1)
+            work = {"m": lambda model=model, x=x: model(x), "s": lambda model=model: model[0].weight.mul_(2)}
+            runs = [lambda stage=stage, work=work: [work[letter]() for letter in stage] for stage in stages]
+            with npu_probe.capture(model, folder / f"{name}{replays}", level="L0"):
+                runs = [graph_of("npu", run)[0].replay for run in runs] if replays else runs
+                for run in runs * 2:
+                    run()
+            norms.append([r.inputs[1].norm for r in find(npu_probe.load(folder / f"{name}{replays}"), "Linear")])
+        assert norms[0] == pytest.approx(norms[1]) and norms[0][1] == pytest.approx(2 * norms[0][0]), (name, norms)
+
+
+@torch.no_grad()
+def nothing_of_ours_stays_in_a_compilers_memory_pool(folder):
+    """`reduce-overhead` warms a graph up in its pool, and raises if more than the results are alive there after."""
+    model, x = wide()
+
+    class NPUWarmupNode:
+        def run(self, inputs):
+            log.clear()
+            result = model(*inputs)
+            x.host.mul_(2)
+            assert log.launches == ["aten.mm.default"] * 2
+            return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu.npu._graph_tree", types.SimpleNamespace(NPUWarmupNode=NPUWarmupNode))
+        outer = Fn(lambda _, x: NPUWarmupNode().run([x]))
+        with npu_probe.capture([outer, model], folder):
+            x.sin()
+            outer(x).neg()
+            x.cos()
+    run = npu_probe.load(folder)
+    assert run.complete and "torch.compile" in run.warnings[0]
+    assert only(run, "Fn").outputs[0].norm == pytest.approx(only(run, "neg").outputs[0].norm)
+    assert only(run, "cos").inputs[0].norm == pytest.approx(2 * only(run, "sin").inputs[0].norm)
+
+
+def inference_mode_gives_the_cpus_dump(folder):
+    """Its tensors have no version, and ours are shared with the code around it."""
+    for device in ("cpu", "npu"):
+        model, x = wide(device)
+        with npu_probe.capture(model, folder / device):
+            for mode in (torch.no_grad, torch.inference_mode, torch.no_grad):
+                with mode():
+                    y = model(x)
+                    flat = y.view(-1)
+                    y[:5].zero_()
+                    flat.neg()
+    result = npu_probe.compare(folder / "npu", folder / "cpu")
+    assert result.verdict == "identical", result
+
+
 SCENARIOS = [
+    a_failure_met_by_a_copy_to_the_host_is_the_users,
+    a_trial_that_raises_leaves_the_summaries_to_operators,
+    the_trial_does_not_wait_for_an_earlier_graph,
+    a_tensor_of_many_dimensions_is_flattened,
+    the_writer_keeps_out_of_a_task_groups_update,
+    the_monitor_keeps_off_the_device_during_a_capture,
+    a_weight_that_a_graph_changes_is_not_taken_on_trust,
+    nothing_of_ours_stays_in_a_compilers_memory_pool,
+    inference_mode_gives_the_cpus_dump,
     a_graph_that_waits_for_the_host_never_hangs,
     a_nan_in_such_a_graph_is_raised_before_the_next_replay,
     closing_gives_up_on_a_graph_that_is_never_released,
@@ -261,5 +441,6 @@ SCENARIOS = [
     a_graph_class_with_two_names_is_followed_once,
     parameters_are_measured_outside_a_graph,
     older_chips_get_no_operator_that_they_lack,
+    the_doctor_passes_a_graph_on_an_older_chip,
     the_launch_queue_is_never_drained,
 ]

@@ -132,6 +132,7 @@ def replayed_tokens_are_compared_with_one_pass(kind, folder, log=None):
     model, static = model.to(kind), ids[:, :1].to(kind)
     for factor in (1.0, 1.01):
         model[1].factor = torch.ones(1).to(kind)
+        model(static)  # libraries start up outside the capture
         with npu_probe.capture(model, folder / str(factor), task="tokens", step_on="forward"), torch.no_grad():
             graph, _ = graph_of(kind, lambda: model(static))
             for position in range(5):

@@ -87,6 +87,15 @@ def scratch_memory_is_bounded(folder):
     assert all(2**24 < most_scratch(dtype) < 256e6 for dtype in (torch.float32, torch.bfloat16, torch.int64))
 
 
+def many_streams_do_not_each_get_an_arena(folder):
+    x, pending = torch.ones(2**14).to("npu"), []
+    for _ in range(12):
+        with torch.npu.stream(torch.npu.Stream()):
+            pending.append(summarize(x))
+    assert sum(each.batch.data.nbytes for each in pending) < 2**27
+    assert {each.norm for each in fetch(pending)} == {2**7}
+
+
 def a_training_step_gets_few_launches(folder):
     model, run = WORKLOADS["train"]("npu")
     assert added_launches(folder / "operators", model, run)[1] <= 3000
@@ -135,6 +144,21 @@ def unseen_writes_show_after_any_sign_of_a_kernel(folder):
 
 
 @torch.no_grad()
+def inductors_kernels_are_such_a_sign(folder):
+    """They work in place on the results of the operators that it has not fused."""
+    import torch._inductor.debug
+    from torch._inductor.output_code import CompiledFxGraph
+
+    compiled = object.__new__(CompiledFxGraph)
+    vars(compiled).update(_compile_context=None, compiled_fn_runner=None)
+    compiled.current_callable = lambda inputs: triple(triple(inputs[0].sin()).exp())
+    with npu_probe.capture(None, folder):
+        compiled([torch.zeros(4, 4).to("npu")]).neg()
+    run = npu_probe.load(folder)
+    assert [only(run, op).inputs[0].max for op in ("exp", "neg")] == pytest.approx([1, 3 * math.e + 1])
+
+
+@torch.no_grad()
 def an_unseen_write_with_no_sign_is_still_a_finding(folder):
     for name, kernel in (("healthy", lambda y: y), ("faulty", triple)):
         model = nn.Sequential(Fn(lambda _, x, kernel=kernel: kernel(x.sin()).exp()), nn.Tanh())
@@ -146,6 +170,8 @@ def an_unseen_write_with_no_sign_is_still_a_finding(folder):
 SCENARIOS = [
     a_value_is_summarised_once_between_the_edges_of_modules,
     scratch_memory_is_bounded,
+    many_streams_do_not_each_get_an_arena,
+    inductors_kernels_are_such_a_sign,
     a_training_step_gets_few_launches,
     unseen_writes_show_after_any_sign_of_a_kernel,
     an_unseen_write_with_no_sign_is_still_a_finding,

@@ -32,6 +32,7 @@ CLIPPING_ENTRIES = (
 )
 FSDP_REDUCTION = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_reduce")
 INDUCTOR_MODULES = "torch._inductor."
+CUDA_WARM_UP = ("torch._inductor.cudagraph_trees", "CUDAWarmupNode")
 LEAF_NODE: type = _C._functions.AccumulateGrad
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from npu_probe.ascend import graph_runtime
 from npu_probe.ascend.imports import when_imported
 from npu_probe.patching import patch
 from npu_probe.recording.shims import distributed, internals
@@ -118,7 +119,7 @@ def observe_waits(owner: type, method: str, afterwards: Callable[[Any], None]) -
 
 
 def observe_graph_method(owner: object, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> Undo:
-    """For the capture and replay of device graphs. `around` gets the first argument, and the call to make."""
+    """For a method of device graphs or compiled graphs. `around` gets the first argument, and the call to make."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -127,6 +128,38 @@ def observe_graph_method(owner: object, name: str, around: Callable[[Any, Callab
         return around(first, functools.partial(original, first, *args, **kwargs))
 
     return patch(owner, name, wrapper)
+
+
+def before_graph_captures(action: Callable[[], None]) -> Undo:
+    """For CUDAGraph, and for NPUGraph once it is imported."""
+    undo = contextlib.ExitStack()
+
+    def begin(_: object, call: Callable[[], Any]) -> Any:
+        action()
+        return call()
+
+    def follow(graph_class: type | None) -> None:
+        if graph_class is not None:
+            undo.callback(observe_graph_method(graph_class, "capture_begin", begin))
+
+    follow(torch.cuda.CUDAGraph)
+    undo.callback(graph_runtime.when_graphs_load(lambda graphs: follow(getattr(graphs, "NPUGraph", None))))
+    return undo.close
+
+
+def observe_inductor_runs(around: Callable[[], contextlib.AbstractContextManager[object]]) -> Undo:
+    """Inductor's code launches its kernels by a way of its own, between operators that a mode sees."""
+    undo, module = contextlib.ExitStack(), "torch._inductor.output_code"
+
+    def run(_: object, call: Callable[[], Any]) -> Any:
+        with around():
+            return call()
+
+    def install() -> None:
+        undo.callback(observe_graph_method(sys.modules[module].CompiledFxGraph, "__call__", run))
+
+    undo.callback(when_imported(module, install))
+    return undo.close
 
 
 def observe_triton_launches(afterwards: Callable[[], None]) -> Undo:

@@ -7,7 +7,9 @@ On a device a check costs as much as a summary. There a module's edge checks alw
 that we cannot see into may have run since the last check.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
 
@@ -63,8 +65,8 @@ class Place:
 @with_shared_slots
 class Values:
     __slots__ = (
-        "_allocated", "_has_short_path", "_sees_writes", "all_ordinary", "arrivals", "doubts", "forget", "memories",
-        "meter",
+        "_allocated", "_doubting", "_has_short_path", "_sees_writes", "all_ordinary", "arrivals", "doubts", "forget",
+        "memories", "meter",
     )  # fmt: skip
 
     def __init__(self, meter: Meter, sees_writes: bool, has_short_path: bool = False) -> None:
@@ -76,11 +78,22 @@ class Values:
         self.arrivals = Arrivals(meter)
         self.all_ordinary = True  # no tensor so far was lazily negated or otherwise unusual
         self.doubts = 0
+        self._doubting: list[None] = []  # an entry for each `doubting` that is open, on any thread
         self._allocated: Memory | None = None  # by the latest `empty` on a device, until we know who fills it
 
     def doubt(self) -> None:
         """A kernel that we cannot see into has run, and may have written to any tensor."""
         self.doubts += 1
+
+    @contextlib.contextmanager
+    def doubting(self) -> Iterator[None]:
+        """Such kernels may run between any two operators."""
+        self._doubting.append(None)
+        try:
+            yield
+        finally:
+            self.doubt()
+            self._doubting.pop()
 
     def close(self) -> None:
         self.arrivals.close()
@@ -109,7 +122,7 @@ class Values:
             return self.read(tensor, role, choice)
         self._note_allocation(None)
         place = self._place(tensor)
-        if isinstance(place, Place) and not (self.arrivals.flights or place.unwaited or place.shard):
+        if isinstance(place, Place) and not (self._doubting or self.arrivals.flights or place.unwaited or place.shard):
             known = place.memory.values.get(place.geometry)
             is_checked = known is not None and known.checked_at == self.doubts and place.memory.role is None
             if known and is_checked and known.version == internals.version(tensor) and (known.saved or not choice.save):

@@ -116,6 +116,9 @@ class Replay:
     def _update_memories(self) -> None:
         """Tells the eager side what the graph has left in the tensors that outlive it."""
         values = self._tape.values
+        for changed in values.changed_constants:
+            for each in changed.values.values():
+                each.version = -1  # so it is measured again
         for inside, outside, size in values.survivors:
             memory = self._recorder.values.memories.refreshed(outside)
             if inside.writer is not None or inside.written_before:

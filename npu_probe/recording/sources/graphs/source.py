@@ -1,6 +1,7 @@
 """Follows the capture and the replays of each NPUGraph and CUDAGraph."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from npu_probe.ascend import graph_runtime
+from npu_probe.ascend.imports import when_imported
 from npu_probe.recording.recorder import Recorder
 from npu_probe.recording.shims import internals, patches
 from npu_probe.recording.sources.graphs.replay import Replay
@@ -19,6 +21,8 @@ from npu_probe.storage.writer import Unfinished
 from npu_probe.summary import batches, measure, streams
 
 _COMPILERS = (internals.INDUCTOR_MODULES, *graph_runtime.COMPILERS)
+_WARM_UPS = (internals.CUDA_WARM_UP, graph_runtime.WARM_UP)
+_COMPILERS_GRAPH = "Operators inside the device graphs that torch.compile captures have no records."
 _UNKNOWN_GRAPH = (
     "A device graph was captured before this recording began, so its replays have no records. "
     "Start recording before the graph is captured; recording may be paused there."
@@ -43,8 +47,10 @@ class DeviceGraphs:
     def install(self) -> Callable[[], None]:
         self._follow(torch.cuda.CUDAGraph)
         self._undo.callback(graph_runtime.when_graphs_load(self._follow_npu))
-        if _is_capturing("cuda") or _is_capturing("npu"):
-            self._start_tape()
+        for module, name in _WARM_UPS:
+            self._undo.callback(when_imported(module, functools.partial(self._follow_warm_up, module, name)))
+        if streams.is_capturing_anywhere():
+            self._start_tape(self._is_worth_recording())
         return self._uninstall
 
     def _uninstall(self) -> None:
@@ -70,6 +76,10 @@ class DeviceGraphs:
         self._wrap(graph_class, "replay", self._replay)
         self._wrap(graph_class, "reset", self._reset)
 
+    def _follow_warm_up(self, module: str, name: str) -> None:
+        if hasattr(node_class := getattr(sys.modules[module], name, None), "run"):
+            self._wrap(node_class, "run", self._warm_up)
+
     def _wrap(self, owner: object, name: str, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
         """`around` gets the first argument, and the call to make."""
         recorder = self._recorder
@@ -86,20 +96,42 @@ class DeviceGraphs:
             recorder.values.arrivals.end_step()
             recorder.writer.flush()  # from here on it gets nothing that needs the device
             recorder.writer.replays.forget()
-            if recorder.could_record and recorder.config.task != "structure":
+            if self._measures():
                 with internals.unobserved():
                     measure.prepare_for_capture(_device_of(graph))
         with self._mode_off():
             result = begin()
         self._tapes.pop(graph, None)
         self._graph = graph
-        self._start_tape()
+        self._start_tape(self._is_worth_recording())
         return result
 
-    def _start_tape(self) -> None:
+    def _warm_up(self, _: object, run: Callable[[], Any]) -> Any:
+        """A compiler first runs its graph eagerly in the graphs' memory pool, and raises if a buffer stays there."""
+        recorder = self._recorder
+        if recorder.tape is not None:
+            return run()
+        if recorder.live:
+            recorder.note(_COMPILERS_GRAPH)
+        self._start_tape(records=False)
+        try:
+            return run()
+        finally:
+            self._stop_tape()
+            recorder.values.forget()
+
+    def _measures(self) -> bool:
+        return self._recorder.could_record and self._recorder.config.task != "structure"
+
+    def _is_worth_recording(self) -> bool:
+        return self._recorder.could_record and not _is_called_by_compiler()
+
+    def _start_tape(self, records: bool) -> None:
         recorder, thread = self._recorder, self._recorder.thread()
-        records = recorder.could_record and not _is_called_by_compiler()
         tape = Tape(recorder.config, recorder.values, thread.frame, recorder.note, records)
+        if records:
+            with recorder.guarded("beginning the capture of a device graph"):
+                tape.values.note_versions(recorder.names.all_constants())
         self._capture.callback(self._put_mode_back)
         self._capture.callback(setattr, thread, "keeps_mode", thread.keeps_mode)
         self._capture.callback(tape.values.arrivals.close)
@@ -148,6 +180,9 @@ class DeviceGraphs:
         if is_followed:
             with recorder.guarded("preparing for the replay of a device graph"):
                 recorder.catch_up()
+                if self._measures():
+                    with internals.unobserved():
+                        measure.prepare_for_replay(_device_of(graph))
                 replay = self._announce(graph, self._tapes.get(graph))
         with self._mode_off():  # the runtime sets the graph's random seed with operators of its own
             result = launch()
@@ -176,7 +211,7 @@ class DeviceGraphs:
             return Replay(recorder, tape, self._call_ids, first_root)
         recorder.values.forget()  # it may write anywhere
         if by_compiler:
-            recorder.note("Operators inside the device graphs that torch.compile captures have no records.")
+            recorder.note(_COMPILERS_GRAPH)
         elif any(recorder.wants(phase, recorder.root) for phase in recorder.config.phases):
             recorder.note(_UNKNOWN_GRAPH, lost=True, aloud=True)
         return None
@@ -185,7 +220,10 @@ class DeviceGraphs:
         """A task group takes one operator's kernels, and would update or refuse ours."""
         recorder, inside = self._recorder, contextlib.ExitStack()
 
-        def enter(_: object, call: Callable[[], Any]) -> Any:
+        def enter(stream: Any, call: Callable[[], Any]) -> Any:
+            if stream is not None and recorder.tape is None:
+                with recorder.guarded("preparing for the update of a task group"), internals.unobserved():
+                    batches.close_on(stream.stream_id)
             result = call()
             if inside.enter_context(self._mode_off()) and recorder.tape is not None:
                 recorder.note("Operators in task groups that the model opens itself have no records.")
@@ -228,14 +266,6 @@ class DeviceGraphs:
 def _device_of(graph: Any) -> torch.device:
     kind = "npu" if isinstance(graph, getattr(getattr(torch, "npu", None), "NPUGraph", ())) else "cuda"
     return torch.device(kind, getattr(torch, kind).current_device())
-
-
-def _is_capturing(kind: str) -> bool:
-    """Without starting a runtime that the run has not started."""
-    runtime: Any = getattr(torch, kind, None)
-    with contextlib.suppress(AttributeError, RuntimeError):
-        return bool(runtime.is_initialized() and runtime.is_current_stream_capturing())
-    return False
 
 
 def _is_called_by_compiler() -> bool:
