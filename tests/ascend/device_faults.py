@@ -41,13 +41,13 @@ def graph_that_waits(function):
 
 
 @contextlib.contextmanager
-def on_chip(name):
-    """Of another card, since what we know of a card's chip is kept."""
-    with pytest.MonkeyPatch.context() as patch, torch.npu.device(1):
+def on_chip(name, card=1):
+    """What we know of a card's chip is kept, so it is forgotten before and after."""
+    with pytest.MonkeyPatch.context() as patch, torch.npu.device(card):
         patch.setattr(log, "chip", name)
         npu_probe.summary.chips.is_recent.cache_clear()
         patch.setattr(npu_probe.summary.constants, "_uploaded", {})
-        yield "npu:1"
+        yield f"npu:{card}"
     npu_probe.summary.chips.is_recent.cache_clear()
 
 
@@ -244,7 +244,8 @@ def older_chips_get_no_operator_that_they_lack(folder):
 
 
 def the_doctor_passes_a_graph_on_an_older_chip(folder):
-    with on_chip("Ascend310P3") as device, pytest.warns(ProbeWarning, match="no fingerprint"):
+    """On card 0, where torch_npu has made the one stream on which it captures."""
+    with on_chip("Ascend310P3", card=0) as device, pytest.warns(ProbeWarning, match="no fingerprint"):
         doctor = Checkup(device, folder)
         doctor.choose_device()
         assert "keeps the bits" in doctor.graph()
