@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import npu_probe
-from npu_probe.cli.device_checkup import Checkup
+from npu_probe.device_checkup import Checkup
 from npu_probe.errors import NonFiniteError, ProbeWarning
 from npu_probe.storage import writer
 from npu_probe.summary import failures, fused, paths
