@@ -52,6 +52,14 @@ def filled(a, b):
     return out + (0 if out.is_inference() else out._version)
 
 
+def _with_kernel_for(key, kernel=torch.library.fallthrough_kernel):
+    op = _defined(f"with_{key}", "CPU")
+    _library.impl(f"with_{key}", kernel, key)
+    return op
+
+
+_library.define("named_keyset(Tensor a, *, Tensor keyset) -> Tensor")
+_library.impl("named_keyset", lambda a, *, keyset: _product(a, keyset), "CPU")
 on_cpu, composite = _defined("on_cpu", "CPU"), _defined("composite", "CompositeImplicitAutograd")
 CALLS = {
     "custom_op": product,
@@ -60,6 +68,10 @@ CALLS = {
     "nested and mutating": filled,
     "autocast off in a kernel": _defined("exact", "CPU", _without_autocast),
     "no tensor": lambda a, _: a + noise(4),
+    "autograd falls through": _with_kernel_for("Autograd"),
+    "autocast falls through": _with_kernel_for("AutocastCPU"),
+    "autograd kernel of another device": _with_kernel_for("AutogradCUDA", _product),
+    "argument named keyset": lambda a, b: torch.ops.kernels.named_keyset(a, keyset=b),
     "conjugate": lambda a, b: on_cpu((a * 1j).conj().imag, b),
 }
 CONTEXTS = {

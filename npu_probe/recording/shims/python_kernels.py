@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,16 +18,9 @@ _C: Any = torch._C
 _KEY = _C.DispatchKey
 _KERNEL_KEYS = ("", "CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _BELOW_PYTHON = _C._dispatch_keyset_full_after(_KEY.Python)
-# An operator's own kernel for one of these has run before the mode is asked, and switches its key off below it.
-_SWITCHED_OFF_BY_KERNEL = {
-    **dict.fromkeys(
-        ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1"),
-        (_KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor),
-    ),
-    **{name: (getattr(_KEY, name),) for name in ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")},
-}
-if torch.__version__ < "2.13":  # in 2.7 and 2.9, the writes inside a `custom_op` do not raise versions again
-    _SWITCHED_OFF_BY_KERNEL["ADInplaceOrView"] = (_KEY.ADInplaceOrView,)
+_AUTOGRAD = (_KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor)
+_BACKENDS = ("CPU", "CUDA", "PrivateUse1")
+_KEEPS_VERSIONS = torch.__version__ < "2.13"  # there, the writes inside a `custom_op` do not raise versions again
 
 
 class PythonKernel:
@@ -35,10 +28,6 @@ class PythonKernel:
 
     def __init__(self, op: internals.OpOverload) -> None:
         self._op = op
-        has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-        keys = (key for name, keys in _SWITCHED_OFF_BY_KERNEL.items() if has_kernel(name) for key in keys)
-        self._switched_off = _union(map(_C.DispatchKeySet, keys))
-        self._selects_backend = _C.DispatchKeySet(_KEY.BackendSelect if has_kernel("BackendSelect") else _KEY.Undefined)
 
     @staticmethod
     def of(op: internals.OpOverload) -> PythonKernel | None:
@@ -57,14 +46,39 @@ class PythonKernel:
         would have run without them anyway, below another handler.
         """
         tensors = [leaf for leaf in internals.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        keys = _union(map(internals.dispatch_keys, tensors)) & _BELOW_PYTHON | self._selects_backend
+        keys = _union(map(internals.dispatch_keys, tensors))
+        remaining = keys & _BELOW_PYTHON
+        if self._has_kernel("BackendSelect"):
+            remaining |= _C.DispatchKeySet(_KEY.BackendSelect)
+        handle: Any = self._op._handle  # `redispatch` would mistake an argument named `keyset` for its own
         callers_keys = contextlib.nullcontext() if _is_below_another(mode) else _C._RestorePythonTLSSnapshot()
-        with callers_keys, _C._ExcludeDispatchKeyGuard(self._switched_off):
+        with callers_keys, _C._ExcludeDispatchKeyGuard(_union(map(_C.DispatchKeySet, self._switched_off(keys)))):
             internals.set_mode(mode, True)
             try:
-                return self._op.redispatch(keys, *args, **kwargs)
+                return handle.redispatch_boxed(remaining, *args, **kwargs)
             finally:
                 internals.set_mode(mode, False)
+
+    def _switched_off(self, keys: Any) -> Iterator[Any]:
+        """The keys whose kernels have run for this call before the mode was asked. Each is off below its kernel.
+
+        It is asked at each call, because such a kernel can be registered at any time.
+        """
+        backend = next((each for each in reversed(_BACKENDS) if keys.has(getattr(_KEY, each))), "")
+        own = f"Autograd{backend}"
+        if self._has_kernel(own if self._is_registered(own) else "Autograd"):
+            yield from _AUTOGRAD
+        yield from (getattr(_KEY, name) for each in _BACKENDS if self._has_kernel(name := f"Autocast{each}"))
+        if _KEEPS_VERSIONS and self._has_kernel("ADInplaceOrView"):
+            yield _KEY.ADInplaceOrView
+
+    def _is_registered(self, key: str) -> bool:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(self._op.name(), key))
+
+    def _has_kernel(self, key: str) -> bool:
+        """A fallthrough is none: it runs nothing."""
+        is_fallthrough = _C._dispatch_kernel_for_dispatch_key_is_fallthrough
+        return self._is_registered(key) and not is_fallthrough(self._op.name(), key)
 
 
 def _is_below_another(mode: internals.TorchDispatchMode) -> bool:
