@@ -91,7 +91,8 @@ def read_call(record: Record, max_memory: int) -> OperatorCall:
     strides = {each.path: each.stride for each in record.inputs}
     results = {each.path: _saved(each) for each in outputs}
     devices = [each.device for each in (*record.inputs, *outputs) if each.device != "cpu"]
-    return OperatorCall(record.op, inputs, record.arguments, strides, results, devices[0] if devices else "cpu")
+    arguments = record.arguments | {path: fmt.decode_argument(each) for path, each in record.line.uncut.items()}
+    return OperatorCall(record.op, inputs, arguments, strides, results, devices[0] if devices else "cpu")
 
 
 def _is_written_part(value: Value) -> bool:

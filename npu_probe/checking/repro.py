@@ -39,7 +39,7 @@ def write_repro(
         "worst": outcome.worst,
         "dtype": outcome.dtype,
         "versions": header.versions,
-        "arguments": record.line.arguments,
+        "arguments": record.line.arguments | record.line.uncut,
         "inputs": {
             each.path: {"stride": each.stride, "offset": each.content.line.offset % _KEPT_OFFSET, "on": each.device}
             for each in record.inputs

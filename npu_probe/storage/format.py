@@ -154,6 +154,7 @@ class CallLine(Line, Generic[V], tag="call"):
     stream: int | None = None
     collective: Collective | None = None
     keywords: tuple[str, ...] = ()
+    uncut: dict[str, Any] = {}  # the whole of the lists that `arguments` has cut, where a replay needs them
 
 
 class SourceLine(Line, tag="source"):

@@ -375,6 +375,29 @@ def test_a_decode_step_into_new_buffers_passes(task, record, replay):
     assert (report["verdict"], report["coverage"]["checked"], report["notes"]) == ("rounding", 1, [])
 
 
+def many_sequences(ends):
+    """Attention over 70 sequences, whose kernel goes by `ends` and not by the lengths that it is given."""
+    torch.manual_seed(0)
+    q, k, v, given = floats(70, 2, 16), floats(140, 2, 16), floats(140, 2, 16), list(range(2, 141, 2))
+    parts = zip(q.split(1), k.tensor_split(ends[:-1]), v.tensor_split(ends[:-1]), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    result = torch.cat([attend(*(each.transpose(0, 1).float() for each in part)).transpose(0, 1) for part in parts])
+    options = {"actual_seq_lengths": list(range(1, 71)), "actual_seq_lengths_kv": given, "input_layout": "TND"}
+    return call(q, k, v, num_heads=2, scale=0.25, kernel=returning(result.to(BF16), torch.zeros(0)), **options)
+
+
+@pytest.mark.parametrize("task", ["tensor", "check"])
+def test_attention_over_more_sequences_than_a_record_lists(task, recorded, replay, tmp_path, monkeypatch):
+    name, ends = "npu.npu_fused_infer_attention_score.default", list(range(2, 141, 2))
+    healthy, faulty = many_sequences(ends), many_sequences([*ends[:-2], 139, 140])
+    assert replay(recorded(name, [healthy], task=task))["verdict"] == "rounding"
+    (script,) = replay(recorded(name, [faulty], task=task), "--repro", tmp_path / "repro")["repro"]
+    monkeypatch.setattr(sys, "argv", [script])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with installed(name, lambda **given: many_sequences(given["actual_seq_lengths_kv"])[2]()):
+        assert runpy.run_path(script)["main"]() == 0
+
+
 def with_scale_times(factor):
     def kernel(**arguments):
         y, scale = npu.dynamic_quant(**arguments)

@@ -140,3 +140,11 @@ def test_thread_that_ends_takes_its_mode_with_it(tmp_path, monkeypatch):
         thread.start()
         thread.join()
         assert changes == [True, False]
+
+
+def test_lists_that_differ_only_beyond_what_a_record_shows_are_not_equal(record):
+    def split(*last):
+        return record(None, lambda: torch.split_with_sizes_copy(torch.ones(73), [1] * 70 + [*last]), level="L1")
+
+    first, second = (only(split(*last), "split").arguments["split_sizes"] for last in ((1, 2), (2, 1)))
+    assert first[:64] == second[:64] and first != second

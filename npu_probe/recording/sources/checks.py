@@ -68,7 +68,7 @@ class Checks:
         except UncheckedError as error:
             call.flags += (error.outcome.as_flag(),)
             return
-        arguments = {path: fmt.decode_argument(value) for path, value in call.arguments.items()}
+        arguments = {path: fmt.decode_argument(value) for path, value in (call.arguments | call.uncut).items()}
         with internals.unobserved():
             recorded = calls.OperatorCall(call.op, inputs.tensors, arguments, inputs.strides, outputs, inputs.device)
             outcome, expected = judge(recorded, self._flags)

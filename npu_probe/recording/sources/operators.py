@@ -20,7 +20,7 @@ from npu_probe.recording.sources.collectives import Collectives, Launch
 from npu_probe.recording.sources.kernels import Kernels
 from npu_probe.recording.sources.op_facts import OTHER_FORMULA_NODES, OpFacts, facts_of
 from npu_probe.recording.sources.targeted.watches import Watches, Watching
-from npu_probe.recording.values.arguments import Tensors, split
+from npu_probe.recording.values.arguments import Tensors, long_lists, split
 from npu_probe.recording.values.edges import Edges
 from npu_probe.recording.values.memory import Known, geometry_of
 from npu_probe.recording.values.readable import has_storage
@@ -192,6 +192,8 @@ class OperatorMode(internals.TorchDispatchMode):
         if written and call.phase != "backward" and _is_tracked_view(written[0][1]):
             thread.view_write = Origin(thread.frame, call.id, source, call.root)
         size = args[0].untyped_storage().nbytes() if facts.resizes else 0
+        if wanted and facts.is_custom and (choice.save or self._checks is not None):
+            call.uncut = long_lists(arguments)  # such as attention's length of each sequence
         to_check = self._checks.before(call, arguments) if self._checks is not None and wanted else None
         opened = OpenCall(call if wanted else None, source, choice, recorder.step, written, size, launch, to_check)
         opened.read_only = read_only

@@ -164,6 +164,15 @@ def to_json(item: Any) -> Any:
     return f"<{type(item).__name__}>"
 
 
+def long_lists(arguments: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The whole of each argument that `to_json` cuts as a list."""
+    return {
+        name: [*map(to_json, item)]
+        for name, item in arguments
+        if isinstance(item, _SEQUENCES) and len(item) > _LONGEST_LIST and is_plain(item)
+    }
+
+
 def _shortened(start: str, whole: Any) -> str:
     return f"{start}... ({len(whole)} in all, hash {xxhash.xxh3_64_hexdigest(ascii(whole).encode())})"
 
