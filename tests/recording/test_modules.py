@@ -201,3 +201,11 @@ def test_callbacks_at_the_end_of_a_backward_pass_belong_to_it(record):
     queue = torch.autograd.Variable._execution_engine.queue_callback
     model.bias.register_hook(lambda _: queue(total.cos_))
     assert only(record(model, lambda: model(torch.ones(4)).sum().backward()), "cos_").phase == "backward"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_has_its_records(record):
+    model = torch.jit.script(nn.BatchNorm1d(3))
+    run = record(model, lambda: model(torch.randn(5, 3)).sum().backward(), level="L0")
+    assert run.complete and "running_mean" in by_path(only(run, phase="forward").outputs)
+    assert "weight" in by_path(only(run, phase="backward").outputs)

@@ -125,7 +125,10 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Parameters and buffers by name, some of them None. `named_parameters` is many times slower."""
-    return module._parameters, module._buffers
+    parameters, buffers = module._parameters, module._buffers
+    if isinstance(parameters, dict):
+        return parameters, buffers
+    return dict(parameters.items()), dict(buffers.items())  # TorchScript's tables have only some of a dict's methods
 
 
 def schema_of(op: OpOverload) -> Any:
