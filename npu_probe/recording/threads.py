@@ -43,8 +43,9 @@ class Threads:
         return [state for reference in self._states.copy() if (state := reference()) is not None]
 
     def others_are_mid_call(self) -> bool:
+        """A call that `skip_inside` leaves out does not count."""
         own = self.current()
-        return self.are_several and any(state.is_mid_call for state in self.alive() if state is not own)
+        return self.are_several and any(s.is_mid_call and not s.in_skipped_root for s in self.alive() if s is not own)
 
     def use_mode(self, mode: internals.TorchDispatchMode) -> None:
         """Each thread takes it up at its next `sync_mode`."""

@@ -1,10 +1,12 @@
 """Serving engines: their custom operators, their ways of calling modules, and their warm-up."""
 
+import inspect
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -85,6 +87,30 @@ def test_a_model_that_is_called_either_way_has_one_record_each_time(record):
         model, torch.no_grad()(lambda: (model.forward(ids), model(ids), model.forward(ids))), step_on="forward"
     )
     assert [paths(run, step) for step in run.steps] == [PATHS, WHOLE, WHOLE]
+
+
+def test_a_wrapped_forward_keeps_its_signature(record):
+    model, ids, seen = Runner("sglang").model, torch.arange(4), []
+
+    def run():
+        model.forward(ids)
+        spec = inspect.getfullargspec(model.forward)
+        seen.append((spec, LanguageModel.forward(**dict(zip(spec.args, (model, ids), strict=False))).shape))
+
+    with torch.no_grad():
+        run()
+        record(model, run)
+    assert seen[0] == seen[1]
+
+
+def test_symbolic_tracing_is_no_call(record):
+    class Own(nn.Sequential):
+        def __call__(self, x):
+            return self.forward(x)
+
+    model = nn.Sequential(Own(nn.Linear(2, 2)))
+    run = record(model, lambda: (model(torch.ones(2)), torch.fx.symbolic_trace(model)), step_on="forward")
+    assert run.steps == [0] and paths(run, 0) == ["0.0", "0", ""] and not run.warnings
 
 
 def test_a_call_that_goes_either_way_has_one_record(record):
@@ -199,6 +225,24 @@ def test_dummy_runs_are_neither_recorded_nor_counted(record, level):
     target = record(busy.model, lambda: busy.serve(warm_ups=2), skip_inside="_dummy_*", **options)
     assert [each.name for each in target.records()] == [each.name for each in reference.records()]
     assert npu_probe.compare(target, reference).passed and not target.warnings
+
+
+def test_a_dummy_run_on_another_thread_keeps_no_step_open(record):
+    has_begun, may_end = threading.Event(), threading.Event()
+    model = Fn(lambda _, x: x + 1 if x is not None else (has_begun.set(), may_end.wait(60)))
+
+    def _dummy_run():
+        model(None)
+
+    def serve():
+        (thread := threading.Thread(target=_dummy_run)).start()
+        has_begun.wait(60)
+        for _ in range(3):
+            model(torch.ones(1))
+        may_end.set()
+        thread.join()
+
+    assert record(model, serve, step_on="forward", skip_inside="_dummy_run").steps == [0, 1, 2]
 
 
 def test_a_warm_up_that_trains_ends_no_step_and_one_between_forward_and_backward_loses_nothing(record):

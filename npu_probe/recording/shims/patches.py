@@ -6,6 +6,7 @@ its owner has closed. `mode_keys` and `compiler` hold the remaining patches, bes
 
 import contextlib
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -43,11 +44,13 @@ def observe_method(owner: type, name: str, observe: Callable[[Any, Any, tuple[An
 
     @functools.wraps(original)
     @internals.hide_from_dynamo(callees_too=False)
-    def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or not is_open:
-            return original(instance, *args, **kwargs)
-        return observe(original, instance, args, kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or internals.is_traced_or_compiled() or not (is_open and args):
+            return original(*args, **kwargs)
+        return observe(original, args[0], args[1:], kwargs)
 
+    with contextlib.suppress(TypeError, ValueError):  # a method written in C++ has none
+        vars(method)["__signature__"] = inspect.signature(original)  # `getfullargspec` does not follow `wraps`
     undo = contextlib.ExitStack()
     undo.callback(patch(owner, name, method))
     undo.callback(is_open.clear)

@@ -103,7 +103,7 @@ class ModuleSource:
         self, thread: ThreadState, original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Make a root call that is neither recorded nor counted."""
-        thread.inside_root = thread.in_skipped_root = True
+        thread.in_skipped_root = thread.inside_root = True  # in this order, since other threads look
         try:
             return original(module, *args, **kwargs)
         finally:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from npu_probe.recording.naming import Named, running_methods
 from npu_probe.recording.recorder import Recorder
@@ -58,12 +58,18 @@ class OwnCalls:
     def _observe_call(self, original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(module, nn.Module):  # the class is a mixin
             return original(module, *args, **kwargs)
-        return self._observe(original, module, args, kwargs)
+        return self._observe_unless_traced(original, module, args, kwargs)
 
     def _observe_forward(self, original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread = self._recorder.thread()
         if thread.inside_root or (thread.frame is not None and thread.frame.module is module):
             return original(module, *args, **kwargs)  # it came through `__call__`, or is no model here
+        return self._observe_unless_traced(original, module, args, kwargs)
+
+    def _observe_unless_traced(self, original: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """While it traces, `torch.fx` takes `nn.Module.__call__` from us, but not these methods."""
+        if any(issubclass(type(each), fx.Proxy) for each in (*args, *kwargs.values())):
+            return original(module, *args, **kwargs)
         return self._observe(original, module, args, kwargs)
 
 
