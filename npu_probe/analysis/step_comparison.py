@@ -11,6 +11,7 @@ from npu_probe.analysis.align.names import ModuleMap
 from npu_probe.analysis.align.passes import align_runs
 from npu_probe.analysis.align.ported.matching import match_port
 from npu_probe.analysis.align.view import View
+from npu_probe.analysis.calls import is_view
 from npu_probe.analysis.explain import gaps
 from npu_probe.analysis.explain.across_ranks import Arising, arisings
 from npu_probe.analysis.explain.by_token import token_scores, with_position
@@ -23,7 +24,7 @@ from npu_probe.analysis.explain.tokens import describe_followed
 from npu_probe.analysis.explain.where import with_where
 from npu_probe.analysis.judge import rounding
 from npu_probe.analysis.judge.drift import Drift
-from npu_probe.analysis.judge.outcomes import DRAWN, Finding, Judgement, Kind
+from npu_probe.analysis.judge.outcomes import DRAWN, Evidence, Finding, Judgement, Kind
 from npu_probe.analysis.judge.sides import judge
 from npu_probe.analysis.judge.stray_writes import stray_writes
 from npu_probe.analysis.measure.measured import Measured, measure, measure_noise
@@ -107,6 +108,7 @@ def compare_step(
     accepted = _accept(judgement, explainer, tolerance.accept)
     findings, doubts = origins(judgement, measured.following is not None)
     culprits = _one_random({finding: with_position(facts, finding, explainer.explain(finding)) for finding in findings})
+    culprits = _without_later_views(facts, culprits)
     culprits = {finding: with_where(facts, finding, culprit) for finding, culprit in culprits.items()}
     is_merged = any(view.assemblies for view in measured.views)
     culprits = on_ranks(facts, culprits) if is_merged else culprits
@@ -128,6 +130,16 @@ def compare_step(
     result.arisings += [] if is_merged else arisings(measured.target.records, list(culprits), target.header)
     result.gaps[:0] = [gaps.of_doubt(finding, measured.target) for finding in doubts]
     return ComparedStep(measured, judgement, result, drift, counted.uncovered)
+
+
+def _without_later_views(facts: Facts, culprits: dict[Finding, Culprit]) -> dict[Finding, Culprit]:
+    """A view computes nothing. Behind a culprit it only cuts out the part in which the inherited error lies."""
+
+    def inherits(finding: Finding, culprit: Culprit) -> bool:
+        named = facts.operators.get(culprit.name, finding.record)
+        return finding.evidence is Evidence.ERROR and bool(culprit.input_error) and is_view(named)
+
+    return dict(each for at, each in enumerate(culprits.items()) if not (at and inherits(*each)))
 
 
 def _accept(judgement: Judgement, explainer: Explainer, patterns: tuple[str, ...]) -> list[Culprit]:

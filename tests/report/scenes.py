@@ -31,6 +31,20 @@ class Attention(nn.Module):
         return self.out(self.act(self.act(q)).transpose(1, 2).flatten(2))
 
 
+class CausalAttention(nn.Module):
+    """With the same bug, written through a transposed view."""
+
+    def __init__(self, bug=1.0):
+        super().__init__()
+        self.bug, self.q, self.out = bug, nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        q = self.q(x).view(2, 64, 8, 8).transpose(1, 2)
+        q[:, :, -3:] = q[:, :, -3:] * self.bug
+        scores = (q @ q.mT / 8).masked_fill(torch.ones(64, 64, dtype=torch.bool).triu(1), -torch.inf)
+        return self.out((scores.softmax(-1) @ q).transpose(1, 2).flatten(2))
+
+
 def slices(folder):
     """Three steps of training in bfloat16 against float32, with clipping. The bug begins in the second."""
     for name, dtype, bug in (("target", torch.bfloat16, 3.0), ("reference", torch.float32, 1.0)):

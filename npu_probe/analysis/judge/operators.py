@@ -294,7 +294,8 @@ class Operators:
             margin = thresholds.BACKWARD_MARGIN * thresholds.INHERITED_CEILING
             return Expected("the error of its inputs", typical, margin, floor)
         is_far = distance.symmetric * thresholds.SKETCH_SPREAD > min(margin * typical, thresholds.LEAST_CEILING)
-        if not (is_far and 0 < distance.norm < math.inf) or only_moves(line.op):
+        moves_all = only_moves(line.op) and not (operands and value.content.size < operands[0][0].content.size)
+        if not (is_far and 0 < distance.norm < math.inf) or moves_all:
             return Expected("the error of its inputs", typical, margin, floor)
         reals = ((v, o, flow) for v, o, flow in operands if v.norm is not None and not is_discrete(v.dtype))
         given = [self._operand(v, o, flow.error + unit) for v, o, flow in reals]
