@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from npu_probe.numerics.operators import base_name
 from npu_probe.summary.model import Summary, has_only_statistics
 
 _POLES = ("log", "div", "reciprocal", "rsqrt", "atanh")
+# A NaN that these are given as a number is no filler. It comes from a learning rate, a scale or an `item()` gone wrong.
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv")
 UNMEASURED_INPUT = "unmeasured_input"  # the cause where the first call to show one may not have made it
 MAY_BE_OLDER = "An input was not measured, and may have held them already."
 
@@ -27,14 +30,16 @@ def is_intended(op: str, inputs: Sequence[Summary], result: Summary, arguments: 
     """Whether a non-finite result was asked for, or is a mask."""
     given = [argument for argument in arguments if isinstance(argument, float) and not math.isfinite(argument)]
     if result.nan_count:
-        return any(map(math.isnan, given))
+        return any(map(math.isnan, given)) and base_name(op) not in _ARITHMETIC
     only_zeros_beside = result.min == result.max == 0
     # In float16, adding a finite mask overflows.
     adds_mask = "add" in op and any(each.masked_count and (each.max or 0) <= 0 for each in inputs)
     return bool(given) or only_zeros_beside or adds_mask or "attention" in op
 
 
-def cause_of(op: str, inputs: Sequence[Summary], results: Sequence[Summary], dtype: str) -> tuple[str, str]:
+def cause_of(
+    op: str, inputs: Sequence[Summary], results: Sequence[Summary], dtype: str, arguments: Iterable[Any]
+) -> tuple[str, str]:
     """The cause code and the sentence for a call whose results are non-finite. `inputs` are those that it read."""
     made = counts(results)
     finite = [(each.min, each.max) for each in inputs if each.min is not None and each.max is not None]
@@ -43,6 +48,8 @@ def cause_of(op: str, inputs: Sequence[Summary], results: Sequence[Summary], dty
         return UNMEASURED_INPUT, f"Its result holds {made}. {MAY_BE_OLDER}"
     if any(each.nan_count for each in inputs):
         return "input", f"Its result holds {made}, and its inputs held {counts(inputs)} already."
+    if any(isinstance(argument, float) and math.isnan(argument) for argument in arguments):
+        return "invalid", f"It made {made} from an argument that is NaN."
     if any(each.inf_count for each in inputs):
         return "infinite_input", f"It made {made} from intended infinities, as a row that is masked entirely does."
     if any(each.nan_count for each in results):

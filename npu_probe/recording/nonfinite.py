@@ -78,7 +78,7 @@ class NonFiniteGuard:
                 return None if self._nan_asked_for else held
         if not has_nan and any(summary.inf_count for summary in inputs):
             return None
-        return cause_of(call.op, inputs, results, made[0].line.dtype)[1]
+        return cause_of(call.op, inputs, results, made[0].line.dtype, arguments)[1]
 
     def _report(self, call: CallLine[Known], source: Source | None, step: int) -> None:
         detail = None if self._reported else self._detail(call)

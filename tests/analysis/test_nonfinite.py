@@ -6,7 +6,8 @@ from click.testing import CliRunner
 from torch import nn
 
 import npu_probe
-from npu_probe.analysis.single.nan import find_nonfinite
+from npu_probe.analysis.align.view import view_of
+from npu_probe.analysis.single.nan import find_nonfinite, intended_calls
 from npu_probe.cli import main
 from tests.cases.planted import ACT, CASES
 from tests.cases.workloads import Fn, train
@@ -41,6 +42,53 @@ def test_intended_values_are_not_blamed_and_do_not_stop_the_run(name, level, rec
     with torch.no_grad():
         dump = record(model, lambda: model(torch.randn(8, 16)), level=level, on_nonfinite="raise")
     assert find_nonfinite(dump).verdict == "clean"
+
+
+def with_last_column(change):
+    def write(x):
+        x = x * 1
+        x[:, -1:] = change(x[:, -1:])
+        return (x * 2).softmax(-1)
+
+    return around(write)
+
+
+@pytest.mark.parametrize("level", ["L1", "mix"])
+def test_a_mask_that_is_written_into_a_slice_is_a_mask(level, record):
+    model = with_last_column(lambda _: -torch.inf)
+    dump = record(model, lambda: model(torch.randn(8, 16)), level=level)
+    found = find_nonfinite(dump)
+    assert found.verdict == "clean" and not found.notes
+    assert "1:aten.mul.Tensor:forward#1" in intended_calls(view_of(dump, 0, 0))
+
+
+@pytest.mark.parametrize("level", ["L1", "mix"])
+@pytest.mark.parametrize(
+    ("change", "op", "says"),
+    [
+        (lambda x: (-x.abs()).log(), "log", "from finite inputs"),
+        (lambda x: x * torch.nan, "mul", "an argument that is NaN"),
+        (lambda x: torch.full_like(x, torch.nan), "copy_", "into a part of a tensor"),
+    ],
+)
+def test_nan_in_a_slice_is_blamed_on_its_operator_and_placed_in_the_whole(level, record, change, op, says):
+    model = with_last_column(change)
+    (culprit,) = find_nonfinite(record(model, lambda: model(torch.randn(8, 16)), level=level, task="tensor")).culprits
+    assert culprit.op.split(".")[1] == op and says in culprit.detail
+    assert [extent.ranges for extent in culprit.where] == [((0, 7),), ((15, 15),)]
+
+
+def test_a_dump_with_operators_is_not_told_to_record_them(record):
+    model = with_last_column(lambda _: torch.nan)
+    (culprit,) = find_nonfinite(record(model, lambda: model(torch.randn(8, 16)))).culprits
+    assert culprit.module == "1" and "as a constant" in culprit.detail
+
+
+def test_arithmetic_with_a_nan_argument_is_no_pass(record):
+    model = around(lambda x: x * torch.nan)
+    assert find_nonfinite(record(model, lambda: model(torch.randn(8, 16)))).verdict == "nonfinite"
+    with pytest.raises(Exception, match="an argument that is NaN"):
+        record(model, lambda: model(torch.randn(8, 16)), on_nonfinite="raise")
 
 
 def test_nan_that_is_masked_away_is_a_note_until_backward_meets_it(record):

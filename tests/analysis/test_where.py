@@ -1,5 +1,6 @@
 """`Culprit.where`: the ranges of indices that hold an error."""
 
+import csv
 import json
 import random
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import npu_probe
 from npu_probe.analysis.explain import differences, where
+from npu_probe.storage.arrays import CHUNK
 from tests.cases import ports
 from tests.cases import token_layouts as layouts
 from tests.layouts.token_support import inside
@@ -80,11 +82,37 @@ def test_a_wrong_slice_is_placed_in_the_tensor_that_it_is_written_to(compare):
     assert result.culprits[0].op == "aten.mul.Tensor" and parts(result) == {"dim 2": ((61, 63),)}
 
 
+def test_the_small_gradient_of_a_written_slice_is_no_second_culprit(tmp_path):
+    """Autograd cuts it out with `as_strided`, and it holds a large share of the error that the whole has inherited."""
+    for name, factor in (("target", 2.0), ("reference", 1.0)):
+        torch.manual_seed(0)
+        model = nn.Sequential(*map(scenes.CausalAttention, (1.0, factor, 1.0)))
+        with npu_probe.capture(model, tmp_path / name, task="tensor"):
+            model(torch.randn(2, 64, 64) * 3).square().mean().backward()
+    result = npu_probe.compare(tmp_path / "target", tmp_path / "reference", csv=tmp_path / "calls.csv")
+    rows = csv.DictReader((tmp_path / "calls.csv").read_text("utf-8-sig").splitlines())
+    assert {row["call_result"] for row in rows if row["name"] == "2:aten.as_strided.default:backward#2"} == {"within"}
+    assert [culprit.name for culprit in result.culprits] == ["1:aten.mul.Tensor:forward"]
+    assert parts(result) == {"dim 2": ((61, 63),)}
+
+
+def test_rows_that_span_chunks_are_summed_whole(compare, monkeypatch):
+    monkeypatch.setattr(differences, "MOST_CELLS", 2000)
+    rows = CHUNK // 300 + 5
+    assert parts(compare(at(CHUNK // 300, slice(-20, None)), shape=(rows, 300))) == {"dim 0": ((CHUNK // 300,) * 2,)}
+
+
 CASES = {
     "one head's tokens": (at(1, 3, slice(10, 40)), {"dim 0": ((1, 1),), "dim 1": ((3, 3),), "dim 2": ((10, 39),)}),
     "ranges of other sizes": (
         lambda x: at(ALL, ALL, [5, 6], change=lambda x: x * 1e4)(at(ALL, ALL, [61, 62], change=lambda x: x * 1.5)(x)),
         {"dim 2": ((5, 6), (61, 62))},
+    ),
+    "a large error beside a small one": (
+        lambda x: at(ALL, 1, slice(5, 10), change=lambda x: x * 30)(
+            at(ALL, 6, slice(20, 60), change=lambda x: x * 1.3)(x)
+        ),
+        {"dim 1": ((1, 1), (6, 6)), "dim 2": ((5, 9), (20, 59))},
     ),
     "one NaN": (
         at(1, 2, 3, 4, change=filled(torch.nan)),

@@ -130,9 +130,9 @@ def _of_elements(target: Content, reference: Content, scales: tuple[float, float
             apart = apart * scales[0] if scales[0] == scales[1] else np.abs(x - y)
         error = np.where(counted, _squared(apart), np.where(agree, 0, np.inf))
         size = np.where(counted, _squared(np.minimum(np.abs(x), np.abs(y))), 0)
-        cells = np.arange(start, start + x.size) // width
+        edges = np.arange(-(start % width), x.size, width).clip(0)  # where each cell begins in this chunk
         for total, terms in ((errors, error), (sizes, size), (counts, counted | ~agree)):
-            total[cells[0] : cells[-1] + 1] += np.bincount(cells - cells[0], terms)
+            total[start // width :][: edges.size] += terms if width == 1 else np.add.reduceat(terms, edges, dtype=float)
     sizes[counts == 0] = np.nan
     return [Grid(tuple(range(len(shape))), errors.reshape(shape), sizes.reshape(shape))]
 

@@ -6,7 +6,7 @@ dimension with the smallest share of wrong indices is settled first, and the oth
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from npu_probe.analysis import thresholds
 from npu_probe.analysis.distance import Special
+from npu_probe.analysis.explain.dataflow import Dataflow
 from npu_probe.analysis.explain.differences import Differences, Grid, differences, nonfinite
 from npu_probe.analysis.explain.facts import Facts
 from npu_probe.analysis.judge.outcomes import Evidence, Finding
 from npu_probe.analysis.measure.measured import Measured
 from npu_probe.analysis.result import Culprit, Extent
 from npu_probe.numerics.dtypes import is_discrete
-from npu_probe.storage.records import Record, Value
+from npu_probe.storage.records import Content, Record, Value
 
 MOST_RANGES = 64  # of one dimension; beyond these, the nearest are joined
 Marks = NDArray[np.bool_]
@@ -55,23 +56,52 @@ def _witnesses(facts: Facts, finding: Finding, culprit: Culprit) -> Iterator[tup
     yield finding.record, *finding.values
     if finding.record.kind != "op" or finding.at_input:
         return
-    flow, blamed = facts.dataflow, finding.values[0].content
-    written = (v.content for op in flow.readers(blamed) if op.kind == "op" for v in op.outputs if v.written)
-    wholes = {each for part in (blamed, *written) for each in flow.shown_in(part) if each.size > blamed.size}
+    wholes = _wholes(facts.dataflow, finding.values[0].content)
     for pair in facts.pairs.values() if wholes else ():
         for value, other in (*pair.inputs, *pair.outputs):
             if value and other and value.content in wholes:
                 yield pair.target, value, other
 
 
-def with_nonfinite(culprit: Culprit, records: Iterable[Record]) -> Culprit:
-    """For a single run: with the ranges that hold the NaN or Inf which the culprit made, or was given."""
+def _wholes(flow: Dataflow, blamed: Content) -> set[Content]:
+    """The larger values that hold it, such as a tensor into whose slice it was written."""
+    written = (v.content for op in flow.readers(blamed) if op.kind == "op" for v in op.outputs if v.written)
+    return {each for part in (blamed, *written) for each in flow.shown_in(part) if each.size > blamed.size}
+
+
+def with_nonfinite(culprit: Culprit, records: Sequence[Record]) -> Culprit:
+    """For a single run: with the ranges that hold the NaN or Inf which the culprit made, or was given.
+
+    If they are all over its result, these are the ranges in a value that the result is part of.
+    """
+    found, size = culprit, 0
+    for record, value in _nonfinite_witnesses(culprit, records):
+        apart = nonfinite(value.content) if value.content.size > size else None
+        where = apart and locate(apart, 0.0)
+        is_part = any(extent.is_part for extent in where or ())
+        if where and (is_part or not size):
+            found = replace(culprit, where=where, tensor=tensor_name(value), tensor_call=record.name)
+        if is_part:
+            break
+        size = value.content.size if where else size
+    return found
+
+
+def _nonfinite_witnesses(culprit: Culprit, records: Sequence[Record]) -> Iterator[tuple[Record, Value]]:
+    """The culprit's value with NaN, or else Inf, and the tensors that this was then written into."""
     call = next((record for record in records if record.name == culprit.name), None)
-    values = [] if call is None else call.inputs if culprit.cause in ("input", "weight") else call.outputs
-    for value in sorted(values, key=lambda value: not value.nan_count):
-        if (value.nan_count or value.inf_count) and (apart := nonfinite(value.content)):
-            return replace(culprit, where=locate(apart, 0.0), tensor=tensor_name(value), tensor_call=culprit.name)
-    return culprit
+    is_given = culprit.cause in ("input", "weight")
+    values = [] if call is None else call.inputs if is_given else call.outputs
+    odd = (value for value in values if (value.nan_count or value.inf_count) and value.content.saved)
+    blamed = min(odd, key=lambda value: not value.nan_count, default=None)
+    if call is None or blamed is None:
+        return
+    yield call, blamed
+    wholes = _wholes(Dataflow(records), blamed.content) if call.kind == "op" and not is_given else ()
+    for record in records if wholes else ():
+        for value in (*record.inputs, *record.outputs):
+            if value.content in wholes and bool(value.nan_count) == bool(blamed.nan_count):
+                yield record, value
 
 
 def tensor_name(value: Value) -> str:
@@ -166,7 +196,8 @@ def _wrong_indices(profiles: list[NDArray[np.float64]], level: float, depth: int
     right = ~wrong & (counts > 0)
     typical = float(np.median(relative[wrong]))
     elements = float(np.median(counts[wrong])) * depth
-    by_chance = min(1.0, 1.65 * bar / typical) ** elements  # that so few normal errors all are under the bar
+    calm = float(relative[right].max(initial=least))
+    by_chance = min(1.0, 1.65 * calm / typical) ** elements  # that so few normal errors all are as small as that
     is_clear = thresholds.WRONG_CONTRAST * _rms(relative[right]) < typical and right.sum() > 2 * by_chance * wrong.size
     return wrong if is_clear else np.ones_like(wrong)
 

@@ -77,7 +77,7 @@ def find_nonfinite(run: Run) -> NanInspection:
         if any(tracer.harmful for tracer in tracers):
             _name_culprits(result, tracers)
             if run.header().config.get("task") == "tensor" or run.header().config.get("tensors"):
-                result.culprits = [with_nonfinite(each, run.records(step, each.rank)) for each in result.culprits]
+                result.culprits = [with_nonfinite(each, list(run.records(step, each.rank))) for each in result.culprits]
             break
     if discarded is not None and not result.culprits:
         reached = "None reached a result that was measured." if result.gaps else "None reached a result."
@@ -196,28 +196,40 @@ class _Tracer:
         if trail is not None or not _is_nonfinite(value):
             return trail
         held = counts([value.content.summary])
-        outer = record.parent
+        outer, write = record.parent, _last_write(value)
         if value.role == "parameter" or (value.role == "buffer" and value.nan_count):
             trail = self._begin(
                 record, Provenance.MADE, "weight", f"The {value.role} {value.name or value.path} holds {held}."
             )
         elif outer in self._inside and self._inside[outer].kind != Provenance.INTENDED:
             trail = self._inside[outer]
-        elif not value.nan_count and not _is_two_sided(value):
+        elif not value.nan_count and (not _is_two_sided(value) or (write and self._has_only_masks(outer))):
             trail = self._begin(record, Provenance.INTENDED, "input", "")
+        elif write and write.name in self.intended and _holds_nan(write.outputs):
+            trail = self._begin(write, Provenance.MADE, "invalid", f"It wrote {held} into a part of a tensor.")
         elif outer is None or any(value.content is given.content for given in outer.inputs):
             trail = self._begin(record, Provenance.MADE, "input", f"Its input `{value.path}` holds {held} already.")
         else:  # the enclosing module's own code made it, from what that module was given
             given = [
                 t for each in outer.inputs if (t := self._trail_of_input(outer, each)) and t.kind != Provenance.INTENDED
             ]
-            made = f"Its own code made {held}. Record at level mix to see which operator."
+            made = f"Its own code made {held}" + (
+                " without an operator, as a constant or a kernel that is launched directly does."
+                if record.kind == "op"
+                else ". Record at level mix to see which operator."
+            )
             if not given and _unmeasured_inputs(outer):
                 trail = self._begin(outer, Provenance.MADE, UNMEASURED_INPUT, f"{held} show inside it. {MAY_BE_OLDER}")
             else:
                 trail = given[0] if given else self._begin(outer, Provenance.MADE, "invalid", made)
         self._trails[value.content] = trail
         return trail
+
+    def _has_only_masks(self, module: Record | None) -> bool:
+        """Whether its calls have given non-finite values, and these and its inputs' all are intended."""
+        given = (self._trails.get(value.content) for value in (module.inputs if module else ()))
+        trails = [self._inside.get(module), *filter(None, given)]
+        return all(trail is not None and trail.kind == Provenance.INTENDED for trail in trails)
 
     def _trail_of_result(self, record: Record, value: Value, strongest: Trail | None) -> Trail | None:
         if value.nan_count is None:  # a view or an indexed write holds whatever went in
@@ -242,7 +254,8 @@ class _Tracer:
         if passed_on or is_intended(record.op, inputs, value.content.summary, record.arguments.values()):
             return strongest or self._begin(record, Provenance.INTENDED, "input", "")
         read = [each.content.summary for each in _read_inputs(record)]
-        return self._begin(record, Provenance.MADE, *cause_of(record.op, read, [value.content.summary], value.dtype))
+        cause = cause_of(record.op, read, [value.content.summary], value.dtype, record.arguments.values())
+        return self._begin(record, Provenance.MADE, *cause)
 
     def _begin(self, record: Record, kind: Provenance, cause: str, detail: str) -> Trail:
         trail = Trail(culprit_at(record, cause, detail), self._position, kind)
@@ -266,6 +279,12 @@ def _is_kept(record: Record, value: Value) -> bool:
     """Whether the call wrote a parameter, or left a parameter's gradient."""
     is_gradient = record.kind == "module" and record.phase == "backward"
     return value.written and (value.role == "parameter" or is_gradient)
+
+
+def _last_write(value: Value) -> Record | None:
+    """For a value that is no call's result: the operator that left it by writing into a part of it."""
+    maker = value.content.producer
+    return maker if maker and maker.kind == "op" and any(each.written for each in maker.outputs) else None
 
 
 def _weight(trail: Trail) -> tuple[int, float]:
