@@ -8,6 +8,7 @@ from typing import NamedTuple
 from npu_probe.analysis.distance import scale
 from npu_probe.analysis.explain.coverage import NO_DATA
 from npu_probe.analysis.judge.outcomes import Kind, Outcome
+from npu_probe.analysis.judge.state import HELD
 from npu_probe.analysis.pair.records import Pair
 from npu_probe.analysis.result import Culprit
 from npu_probe.analysis.step_comparison import ComparedStep
@@ -96,6 +97,8 @@ def value_label(compared: ComparedStep, value: Value, other: Value | None, is_ju
     outcome = compared.judgement.outcomes.get((value.content, other.content if other else None))
     if outcome is None or not is_judged:
         return Label("unjudged", "" if other else "only the target has it")
+    if outcome is HELD and not compared.judgement.doubts and value.content.producer not in compared.uncovered:
+        return Label("covered", "it differs, and was judged by what it led to")
     return _label(outcome)
 
 
@@ -133,13 +136,14 @@ def stretches(records: Sequence[Record]) -> list[tuple[int, str]]:
     A dump gives the phase "forward" to all code outside the backward pass and the optimizer, such as clipping.
     """
     names = [record.phase for record in records]
-    start = None  # of the operators outside every module that have run since a backward pass
+    start = None  # of the operators outside every module that have run since a backward pass or an update
     for at, record in enumerate([*records, None]):
         if record is not None and record.phase == "forward" and record.call is None:
-            start = at if start is None and at and names[at - 1] == "backward" else start
+            start = at if start is None and at and names[at - 1] in ("backward", "optimizer") else start
             continue
         if start is not None and (record is None or record.phase == "optimizer"):
-            names[start:at] = ["after backward" if record is None else "before the update"] * (at - start)
+            last = "after backward" if names[start - 1] == "backward" else "after the update"
+            names[start:at] = [last if record is None else "before the update"] * (at - start)
         start = None
     names = ["backward" if record.recomputed else name for record, name in zip(records, names, strict=True)]
     return [(at, name) for at, name in enumerate(names) if not at or name != names[at - 1]]

@@ -311,7 +311,8 @@ class _Part:
         measured, judgement = self._compared.measured, self._compared.judgement
         level = rounding_level(measured, value, label.allowed or 0.0)
         for first in judgement.findings[:1]:
-            level = min(level, rounding_level(measured, value, first.allowed, first.input_error))
+            culprits = rounding_level(measured, value, first.allowed, first.input_error)
+            level = min(level, culprits) if label.allowed else culprits
         return differences(measured, judgement, value.content, other.content, call.record.root), level
 
 

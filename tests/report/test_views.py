@@ -452,6 +452,39 @@ def test_the_stretch_before_an_update_is_not_called_forward(scene, visit):
     page = visit(scene("slices"), "#zoom=40-190", noting_texts)
     names = [each["text"] for each in texts_on(page.locator("#plot")) if each["y"] < 20]
     assert names == ["forward", "backward", "before the update", "optimizer"]
+    page.fill("#search", "vector_norm")
+    expect(page.locator(".row", has_text="vector_norm").first).to_contain_text("before the update")
+
+
+def test_the_stretch_after_an_update_is_not_called_forward(tmp_path, visit):
+    model = model_of()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with npu_probe.capture(model, tmp_path / "run") as probe:
+        (loss := model(torch.randn(4, 8)).sum()).backward()
+        optimizer.step()
+        torch.exp(loss.detach())  # as for a log
+        probe.step()
+    page = visit(report(tmp_path, tmp_path / "run"), "#search=aten.exp.")
+    expect(page.locator(".row", has_text="aten.exp.")).to_contain_text("after the update")
+
+
+def test_the_tensor_that_shows_a_culprits_error_is_not_unchecked_and_its_rounding_is_blank(tmp_path, visit):
+    for name, bug, dtype in (("target", 2.0, torch.bfloat16), ("reference", 1.0, torch.float32)):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*map(scenes.CausalAttention, (1.0, bug))).to(dtype)
+        with npu_probe.capture(model, tmp_path / name, task="tensor"), torch.no_grad():
+            model(torch.randn(2, 64, 64).to(dtype) * 3)
+    value = visit(report(tmp_path, tmp_path / "target", tmp_path / "reference")).locator(".value").first
+    expect(value.locator(".where")).to_contain_text("dim 2: 61-63 of 64")
+    expect(value.locator(".state")).to_have_text("covered by others")
+    canvas = value.locator("canvas.map")
+    assert canvas.evaluate(RED_COLUMNS)[0] > 0.9 * canvas.evaluate("canvas => canvas.width")
+
+
+def test_a_copied_link_to_another_view_keeps_the_place(scene, visit):
+    page = visit(scene("quantised"), "#step=2&search=down")
+    copied = page.locator("#views a", has_text="Tokens").get_attribute("href")
+    assert dict(parse_qsl(copied[1:])).items() >= {"step": "2", "search": "down", "view": "tokens"}.items()
 
 
 @pytest.mark.parametrize("name", ["slices", "spike"])
@@ -459,7 +492,7 @@ def test_a_file_that_is_cut_short_or_damaged_says_so(scene, visit, tmp_path, nam
     page, whole = visit(scene(name)), scene(name).read_bytes()
     expect(page.locator("#cut")).to_be_hidden()
     page = page.context.new_page()
-    for number, end in enumerate((whole.index(b"<h1>"), len(whole) // 2, len(whole) - 500)):
+    for number, end in enumerate((2000, whole.index(b"<h1>"), len(whole) // 2, len(whole) - 500)):
         (file := tmp_path / f"{number}.html").write_bytes(whole[:end])
         page.goto(file.as_uri())
         expect(page.get_by_text("This file is cut short")).to_be_in_viewport()

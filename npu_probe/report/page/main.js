@@ -27,7 +27,9 @@ async function loadPart(number) {
     if (blamed.has(call.name)) call.state = STATES.indexOf("culprit");
     return call;
   };
-  return { ...loaded, number, calls: loaded.calls.map(toCall) };
+  const calls = loaded.calls.map(toCall);
+  loaded.stretches.forEach(([start, name], at) => calls.slice(start, loaded.stretches[at + 1]?.[0]).forEach((call) => (call.stretch = name)));
+  return { ...loaded, number, calls };
 }
 
 // With no step it opens at the first culprit, and with no call at the first of most concern among those it lists.
@@ -64,7 +66,9 @@ async function render(place, isLatest) {
   if (asked === undefined) notify("This page does not have the step and rank that the address names.");
   else if (place.call && !found) notify(`This step has no call ${place.call}.`);
   else notify(INDEX.unjudged.includes(number) && !byId("part").hidden ? "This step was not judged: it inherits the errors of an earlier one." : "");
-  return { ...placeOf(number), call: call.name, zoom };
+  const filled = { ...placeOf(number), call: call.name, zoom };
+  for (const tab of byId("views").children) tab.href = Address.href({ ...place, ...filled, view: tab.dataset.view }); // for a copy, or a new tab
+  return filled;
 }
 
 const unpacked = new Map(); // the latest data of each view

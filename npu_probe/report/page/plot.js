@@ -167,8 +167,7 @@ class Plot {
     if (!call) return hideTip();
     const allowed = call.allowed ? `, allowed ${formatError(call.allowed)}` : "";
     const size = INDEX.compared || Number(call.height) < Infinity ? `${INDEX.compared ? "error" : "norm"} ${formatError(call.height)}${allowed}` : "";
-    const [, stretch] = this.stretches.findLast(([start]) => start <= call.at);
-    showTip(event, [call.name, `${stretch}: ${STATE_TEXT[STATES[INDEX.compared ? call.state : call.outcome]]}`, size].join("\n"));
+    showTip(event, [call.name, `${call.stretch}: ${STATE_TEXT[STATES[INDEX.compared ? call.state : call.outcome]]}`, size].join("\n"));
   }
 
   drag(event) {

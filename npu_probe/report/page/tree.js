@@ -132,7 +132,7 @@ class Tree {
 
   row(item, at) {
     const label = item.items ? item.label : ["op", "module"].includes(item.kind) ? item.op + repeatOf(item) : item.name;
-    const note = item.items ? item.note : item.kind === "module" ? `module, ${item.phase}` : item.phase;
+    const note = item.items ? item.note : item.kind === "module" ? `module, ${item.phase}` : item.stretch;
     const row = element(
       "div",
       `row ${STATES[item.state]}`,
