@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -12,6 +13,7 @@ from playwright.sync_api import expect
 import npu_probe
 from npu_probe.analysis.result import Comparison
 from npu_probe.report import token_map
+from tests.distributed.conftest import launch
 from tests.report import scenes
 from tests.report.support import AWKWARD, dump, invoke, model_of, report
 from tests.report.test_trends import TILE
@@ -454,6 +456,22 @@ def test_the_stretch_before_an_update_is_not_called_forward(scene, visit):
     assert names == ["forward", "backward", "before the update", "optimizer"]
     page.fill("#search", "vector_norm")
     expect(page.locator(".row", has_text="vector_norm").first).to_contain_text("before the update")
+
+
+@pytest.mark.slow
+def test_the_path_of_a_nan_leads_to_the_other_rank_of_a_ddp_job(tmp_path, visit):
+    page = visit(report(tmp_path, launch(Path(__file__).with_name("ddp_job.py"), tmp_path) / "ddp"))
+    page.click("#path summary")
+    ranks = []
+    for link in page.locator("#path a").all():
+        other, _, name = link.inner_text().rpartition(": ")
+        link.click()
+        expect_call(page, name)
+        ranks.append(place(page)["rank"])
+        assert ranks[-1] == ("0" if other else "1")
+    assert set(ranks) == {"0", "1"}
+    stretches = [name for _, name in page.evaluate("part.stretches")]
+    assert stretches == ["forward", "backward", "before the update", "optimizer"]
 
 
 def test_the_stretch_after_an_update_is_not_called_forward(tmp_path, visit):
