@@ -62,6 +62,7 @@ def test_the_demo_runs_from_a_wheel(source, tmp_path):
     assert "npu_probe/py.typed" in names
     assert {"npu_probe/hooks/load_atb_probe.sh", "npu_probe/hooks/unload_atb_probe.sh"} < set(names)
     install_and_run_demo(tmp_path, wheel)
+    assert "C kernel (" in call(tmp_path / "environment/bin/npu-probe", "doctor", cwd=source)  # which has none built
 
 
 def test_the_demo_runs_from_a_git_url(source, tmp_path):

@@ -23,6 +23,11 @@ from npu_probe.errors import ConfigError
 _PATIENCE = 120  # seconds
 _DEVICE_PATIENCE = 600  # which includes compiling the Triton kernel
 _LIBRARIES = ("numpy", "safetensors", "transformers", "triton", "triton-ascend", "deepspeed", "vllm", "sglang")
+# With our own path: `python -m` would prefer a checkout in the working folder to the installed package.
+_RUN_MODULE = (
+    "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
 _REMEDY = "Install npu-probe with that Python's pip, or use `npu-probe run`."
 
 
@@ -76,7 +81,7 @@ def _versions() -> Iterator[Finding]:
 def _checked(first_label: str, patience: int, *module_and_arguments: str) -> Iterator[Finding]:
     """The findings of a module that calls `checkup.report`."""
     # torch would load torch_npu by itself, and a fault of that would look like torch's.
-    command = sys.executable, "-m", *module_and_arguments
+    command = sys.executable, "-c", _RUN_MODULE, json.dumps(sys.path), *module_and_arguments
     output, ending = _python(*command, variables={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, patience=patience)
     to_come = [first_label]
     for line in output.splitlines():
