@@ -13,13 +13,19 @@ ifneq ($(shell cat $(INSTALLED) 2>/dev/null),$(TORCH_VERSION))
 .PHONY: $(INSTALLED)
 endif
 
-.PHONY: demo test lint
+# The tests start hundreds of Pythons, which would each compile every module anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick lint
 
 demo: $(INSTALLED)
 	$(BIN)/npu-probe demo
 
 test: lint
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+test-quick: lint
+	$(BIN)/pytest -n 2 -m "not slow and not pretrained" $(PYTEST_ARGS)
 
 lint: $(TEST_TOOLS)
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import pytest
 from tests.cases import mutants
 from tests.cases.mutants import FAULTS, GROSS, Setup
 
-pytestmark = [pytest.mark.filterwarnings("ignore::FutureWarning"), pytest.mark.xdist_group("mutants")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning"), pytest.mark.xdist_group("mutants")]
 
 SEED = 0
 RUNS = [("llama", "bfloat16"), ("bert", "autocast"), ("moe", "float32"), ("conv", "float16"), ("conv", "bfloat16")]

@@ -131,6 +131,7 @@ def test_the_hook_makes_the_real_library_dump_despite_spaces(tmp_path, libraries
     assert saved_in(tmp_path / "out").endswith(b"12345678")
 
 
+@pytest.mark.slow
 def test_run_makes_the_real_library_dump_with_the_default_configuration(tmp_path, model):
     os.umask(0o002)  # a file made plainly would be one that the library ignores
     done = run_command(tmp_path, "--atb", "-o", "out", "--", model)
@@ -138,6 +139,7 @@ def test_run_makes_the_real_library_dump_with_the_default_configuration(tmp_path
     assert "holds an ATB dump already" in run_command(tmp_path, "--atb", "-o", "out", "--", "true").stderr
 
 
+@pytest.mark.slow
 def test_run_also_records_python_only_if_asked(tmp_path):
     assert run_command(tmp_path, "--atb", "-o", "out", "printenv", "NPU_PROBE").stdout == ""
     file = shutil.copyfile(EXAMPLE, tmp_path / "atb.json")

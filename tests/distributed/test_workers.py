@@ -13,6 +13,8 @@ import npu_probe
 from npu_probe.analysis import workers
 from tests.support import environment, run_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["forward", "again"])
 def test_workers_give_the_same_result(dumps, name, monkeypatch):

@@ -8,6 +8,8 @@ from torch import nn
 from tests.cases import jobs
 from tests.following.support import BF16, ids, llama, modules, plant
 
+pytestmark = pytest.mark.slow
+
 LEVELS = ["L0", "mix"]
 LARGE, SMALL = "model.layers.0.mlp.up_proj", "model.layers.3.self_attn.v_proj"
 

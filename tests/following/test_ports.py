@@ -7,6 +7,8 @@ import npu_probe
 from tests.cases import mutants, port_mutants, ports
 from tests.cases.mutants import Setup
 
+pytestmark = pytest.mark.slow
+
 BLOCK = "decoder.blocks.1"
 
 

@@ -10,7 +10,7 @@ from tests.cases import parallel_inputs as cases
 from tests.cases.token_layouts import language_model
 from tests.support import environment
 
-pytestmark = pytest.mark.xdist_group("ranks' inputs")  # one launch serves all
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks' inputs")]  # one launch serves all
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from tests.cases import mutants, parallel
 from tests.cases.parallel import LAYOUTS, Job
 from tests.support import FSDP_SUMS, IS_OLDER_TORCH
 
-pytestmark = pytest.mark.xdist_group("merged ranks")  # one launch serves all
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("merged ranks")]  # one launch serves all
 TASKS = ("statistics", "tensor")
 DECLARED = ("dtensor", "fsdp", "pipeline3")  # these need no tensors
 HEALTHY = [

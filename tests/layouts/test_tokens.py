@@ -25,6 +25,7 @@ OTHERS = [name for name in layouts.LAYOUTS if name != sweep.reference_for(name)]
 
 
 @pytest.mark.parametrize("layout", OTHERS)
+@pytest.mark.slow
 def test_healthy_layouts_pass_and_gross_faults_are_placed(tmp_path, layout):
     rng = random.Random(layout)
     options = {"task": rng.choice(["tokens", "tensor"]), "level": rng.choice(["L0", "mix"])}

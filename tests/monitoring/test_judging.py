@@ -13,6 +13,8 @@ from npu_probe.config import QUANTITIES
 from tests.monitoring.training import mlp
 from tests.test_cli import invoke
 
+pytestmark = pytest.mark.slow
+
 FAULTY_STEP = 6
 
 

@@ -122,6 +122,7 @@ def test_a_plain_operator_runs_two_python_functions_of_ours_at_most(tmp_path):
 
 
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
+@pytest.mark.slow
 def test_no_reference_is_leaked_or_lost(options, tmp_path):
     constants = (None, True, False, "forward", "activation", "parameter", "cpu", torch.float32)
 

@@ -17,6 +17,8 @@ from npu_probe.summary.model import Summary
 from tests.storage.support import write_dump
 from tests.support import find, run_script
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 
@@ -30,7 +32,6 @@ def peak_of(action):
         tracemalloc.stop()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads the resident size from /proc")
 def test_memory_is_flat_over_a_thousand_steps(tmp_path):
     source = """
