@@ -5,6 +5,8 @@ import pytest
 import npu_probe
 from tests.support import IS_OLDER_TORCH, find, only
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("step", range(5), ids=["blocking", "async", "functional", "future", "never waited"])
 @pytest.mark.parametrize("rank", [0, 1])

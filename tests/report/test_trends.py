@@ -18,7 +18,7 @@ from tests.monitoring.training import loss_of, metrics, mlp, monitored, train
 from tests.report.support import AWKWARD, invoke, report
 from tests.support import needs_fsdp_mean
 
-pytestmark = pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")]
 SPIKE, DIP, ABSENT, NAN = 23, 31, 42, 57
 
 # The middle of the tile that holds a row and a position, and its colour.
@@ -205,7 +205,6 @@ def test_names_stay_text(tmp_path, visit):
     assert page.locator("img, b").count() == 0
 
 
-@pytest.mark.slow
 @needs_fsdp_mean
 def test_shards_are_merged_and_a_part_is_marked(tmp_path, visit):
     dumps = launch(Path(__file__).with_name("sharded_job.py"), tmp_path)

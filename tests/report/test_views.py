@@ -18,7 +18,11 @@ from tests.report import scenes
 from tests.report.support import AWKWARD, dump, invoke, model_of, report
 from tests.report.test_trends import TILE
 
-pytestmark = [pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning"), pytest.mark.xdist_group("report views")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning"),
+    pytest.mark.xdist_group("report views"),
+]
 CULPRIT, WRITE, READER = (
     "second:aten.mul.Tensor:forward",
     "second:aten.copy_.default:forward",
@@ -458,7 +462,6 @@ def test_the_stretch_before_an_update_is_not_called_forward(scene, visit):
     expect(page.locator(".row", has_text="vector_norm").first).to_contain_text("before the update")
 
 
-@pytest.mark.slow
 def test_the_path_of_a_nan_leads_to_the_other_rank_of_a_ddp_job(tmp_path, visit):
     page = visit(report(tmp_path, launch(Path(__file__).with_name("ddp_job.py"), tmp_path) / "ddp"))
     page.click("#path summary")
