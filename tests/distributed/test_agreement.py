@@ -9,7 +9,7 @@ from npu_probe.cli import main
 from tests.distributed.conftest import launch
 from tests.support import IS_OLDER_TORCH
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 each_level = pytest.mark.parametrize("level", ["L0", "mix"])
 
 

@@ -5,7 +5,7 @@ import pytest
 import npu_probe
 from tests.support import IS_OLDER_TORCH, find, only
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 
 @pytest.mark.parametrize("step", range(5), ids=["blocking", "async", "functional", "future", "never waited"])

@@ -9,7 +9,7 @@ from npu_probe.storage.format import Shard
 from npu_probe.summary.model import sketch_vector
 from tests.support import IS_OLDER_TORCH, find
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
 
 each_strategy = pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tp"])
 each_level = pytest.mark.parametrize("level", ["L0", "L1", "mix"])

@@ -11,7 +11,7 @@ from tests.ascend import real_torchair
 from tests.interop.writers import FRACTAL_NZ, write_ge
 from tests.support import only
 
-pytestmark = [pytest.mark.slow]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchair")]
 
 SCRIPT = """
 import os, torch

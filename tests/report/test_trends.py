@@ -18,7 +18,11 @@ from tests.monitoring.training import loss_of, metrics, mlp, monitored, train
 from tests.report.support import AWKWARD, invoke, report
 from tests.support import needs_fsdp_mean
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("trends"),
+    pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning"),
+]
 SPIKE, DIP, ABSENT, NAN = 23, 31, 42, 57
 
 # The middle of the tile that holds a row and a position, and its colour.

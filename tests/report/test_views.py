@@ -20,6 +20,7 @@ from tests.report.test_trends import TILE
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("views"),
     pytest.mark.filterwarnings("ignore::npu_probe.ProbeWarning"),
     pytest.mark.xdist_group("report views"),
 ]
