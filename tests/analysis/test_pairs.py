@@ -22,6 +22,7 @@ def references():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("level", ["mix", "L0"])
+@pytest.mark.slow
 def test_pair(name, level, tmp_path, references):
     pair = PAIRS[name]
     if (pair.job, level) not in references:

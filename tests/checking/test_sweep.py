@@ -16,6 +16,7 @@ needs_grouped_mm = pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_
 
 
 @pytest.mark.parametrize(("program", "dtype"), CASES, ids=str)
+@pytest.mark.slow
 def test_every_planted_fault_fails_and_every_healthy_call_passes(program, dtype, tmp_path):
     outcomes = list(sweep.sweep(program, dtype, 32, tmp_path))
     assert len(outcomes) > 20

@@ -127,6 +127,7 @@ def sgd(model):
 
 
 @pytest.mark.parametrize("name", ports.PORTS)
+@pytest.mark.slow
 def test_healthy_ports_pass_in_training(both_orders, name):
     assert_pass(both_orders(ports.models(name), sgd, level="mix" if name in ("gpt2", "attention") else "L0"))
 

@@ -270,6 +270,7 @@ def test_a_wrong_update_after_micro_batches_is_found(tmp_path):
 
 @pytest.mark.parametrize(("layout", "fault"), [("decode", "noise_1%"), ("micro_batches", "backward_noise_2%")])
 @pytest.mark.parametrize("in_steps", [False, True])
+@pytest.mark.slow
 def test_one_pass_follows_another_layout_and_finds_a_small_fault(tmp_path, layout, fault, in_steps):
     site, options = "model.layers.1.self_attn.v_proj", {"task": "tensor", "level": "L0", "in_steps": in_steps}
 

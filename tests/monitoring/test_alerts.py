@@ -71,6 +71,7 @@ def brief(alerts):
 
 
 @pytest.mark.parametrize("workload", [language_model, classifier, experts])
+@pytest.mark.slow
 def test_healthy_run_raises_none(tmp_path, workload):
     assert fit(tmp_path, workload, 300) == []
 

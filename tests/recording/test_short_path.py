@@ -48,6 +48,7 @@ def assert_same_dumps(record, make, **options):
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in SLOW | {"state_dict_save"}])
+@pytest.mark.slow
 def test_every_workload_gives_the_same_dump(name, record):
     WORKLOADS[name]()[1]()  # what torch works out only once
     for options in SETTINGS:

@@ -50,6 +50,7 @@ def census(dump):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_threads_steps_and_backward_passes_lose_no_record(seed, tmp_path, eager_switching):
     choose = random.Random(seed).choice
     level, step_on = ("mix", "L0")[seed % 2], ("manual", "forward", "optimizer")[seed % 3]

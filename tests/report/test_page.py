@@ -25,6 +25,7 @@ def wrong_in_column_5(x):
     return torch.tanh(x) + (torch.arange(8) == 5)
 
 
+@pytest.mark.slow
 def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     assert str(tmp_path / "report.html") in invoke("demo", "-o", tmp_path).output
     for side, dtype in (("target", "bfloat16"), ("reference", "float32")):
@@ -62,6 +63,7 @@ def test_the_demo_opens_at_its_culprit_and_can_be_explored(tmp_path, visit):
     expect(page.locator("#unzoom")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_a_culprit_is_always_drawn(tmp_path, visit, monkeypatch):
     monkeypatch.setattr(parts, "MOST_PICTURES", 0)  # a culprit gets its pictures all the same
     names = AWKWARD[1], AWKWARD[0], *AWKWARD[2:]
@@ -78,6 +80,7 @@ def test_names_stay_text_and_a_culprit_is_always_drawn(tmp_path, visit, monkeypa
     expect(page.locator("#verdict")).to_contain_text("Only culprits")
 
 
+@pytest.mark.slow
 def test_one_dump_shows_its_norms_and_where_nan_begins(tmp_path, visit):
     page = visit(report(tmp_path, dump(tmp_path / "bad", model_of(torch.log), task="tensor")))
     expect(page.locator("h1")).to_contain_text("NaN or Inf begins in middle")
@@ -97,6 +100,7 @@ def test_one_dump_shows_its_norms_and_where_nan_begins(tmp_path, visit):
     expect(page.locator("#call h2")).to_contain_text("aten.tanh")
 
 
+@pytest.mark.slow
 def test_what_was_not_checked_or_not_shown_is_said(tmp_path, visit, monkeypatch):
     monkeypatch.setattr(parts, "MOST_RECORDS", 1)
     reference = dump(tmp_path / "reference", model_of(), seeds=(0, 1, 2, 3))

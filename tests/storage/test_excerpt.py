@@ -63,6 +63,7 @@ def test_a_given_name_that_ends_like_a_repeat_takes_the_next_free_one():
             taken.add(free)
 
 
+@pytest.mark.slow
 def test_show_holds_a_small_part_of_a_long_step(record):
     x = torch.ones(2)
     run = record(None, lambda: [x + 1 for _ in range(20_000)])

@@ -8,6 +8,7 @@ import torch
 from tests.summary import on_device
 
 
+@pytest.mark.slow
 def test_fake_npu():
     command = [sys.executable, "-m", on_device.__name__]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
