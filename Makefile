@@ -16,12 +16,15 @@ endif
 # The tests start hundreds of Pythons, which would each compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-all test-quick lint
 
 demo: $(INSTALLED)
 	$(BIN)/npu-probe demo
 
 test: lint
+	$(BIN)/pytest -n 2 -m "not exhaustive" $(PYTEST_ARGS)
+
+test-all: lint
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 test-quick: lint

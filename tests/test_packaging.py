@@ -65,6 +65,7 @@ def test_the_demo_runs_from_a_wheel(source, tmp_path):
     assert "C kernel (" in call(tmp_path / "environment/bin/npu-probe", "doctor", cwd=source)  # which has none built
 
 
+@pytest.mark.exhaustive
 def test_the_demo_runs_from_a_git_url(source, tmp_path):
     settings = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     for command in (("init",), ("add", "."), ("commit", "-m", "Copy the working tree")):

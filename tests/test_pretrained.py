@@ -32,7 +32,9 @@ def train_then_generate(model, folder, **options):
 
 
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
-@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+@pytest.mark.parametrize(
+    "level", [pytest.param("L0", marks=pytest.mark.exhaustive), pytest.param("L1", marks=pytest.mark.exhaustive), "mix"]
+)
 def test_equal_runs_are_identical_and_a_changed_eps_is_named(level, task, model, big_folder, monkeypatch):
     first, second = (train_then_generate(model, big_folder / name, level=level, task=task) for name in "ab")
     assert npu_probe.load(first).steps == [0, 1]

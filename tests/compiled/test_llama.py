@@ -21,7 +21,9 @@ def eager_run(dtype, record, layers=2):
 
 
 # Fusion across layers shows in the bits of half precision, so only that case pays for a second layer.
-@pytest.mark.parametrize(("dtype", "layers"), [(torch.float32, 1), (torch.bfloat16, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "layers"), [pytest.param(torch.float32, 1, marks=pytest.mark.exhaustive), (torch.bfloat16, 2)], ids=str
+)
 def test_inductor_keeps_its_bits_and_agrees_with_eager(dtype, layers, tmp_path, record):
     model, run = llama(dtype, layers)
     plain = run(torch.compile(model, fullgraph=True))

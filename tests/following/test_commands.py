@@ -91,7 +91,7 @@ def test_a_trainer_with_lora_and_checkpointing(tmp_path):
     assert modules(faulty) == ["base_model.model.model.layers.1.mlp.up_proj"] and not faulty.gaps, str(faulty)
 
 
-@pytest.mark.parametrize("level", ["L0", "mix"])
+@pytest.mark.parametrize("level", [pytest.param("L0", marks=pytest.mark.exhaustive), "mix"])
 def test_a_target_on_the_stand_in_device(level, tmp_path):
     pytest.importorskip("tests.fake_npu")
     result = record_and_follow(tmp_path, ON_A_DEVICE, ["npu"], ["cpu"], level)

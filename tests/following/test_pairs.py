@@ -11,6 +11,7 @@ from tests.following.support import BF16, ids, llama, modules, plant
 pytestmark = pytest.mark.slow
 
 LEVELS = ["L0", "mix"]
+LEVELS_OF_LONG_RUNS = ["L0", pytest.param("mix", marks=pytest.mark.exhaustive)]
 LARGE, SMALL = "model.layers.0.mlp.up_proj", "model.layers.3.self_attn.v_proj"
 
 
@@ -74,7 +75,7 @@ def test_a_mask_that_drops_too_much_is_not_followed(level, follow):
     assert modules(follow(run, level)) == ["1"]
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", LEVELS_OF_LONG_RUNS)
 def test_generated_tokens_with_a_flip_and_left_padding(level, follow):
     mask = torch.ones(2, 8, dtype=torch.long)
     mask[1, :3] = 0
@@ -135,7 +136,7 @@ def test_experts_whose_routing_flips(level, follow):
     assert any("otherwise" in note and "mlp.gate" in note for note in healthy.notes), str(healthy)
 
 
-@pytest.mark.parametrize("level", ["L0", pytest.param("mix", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("level", LEVELS_OF_LONG_RUNS)
 def test_twenty_steps_of_adamw(level, follow):
     def job(is_target, capture, faults):
         model, steps = llama(is_target, layers=2), []
@@ -156,7 +157,7 @@ def test_twenty_steps_of_adamw(level, follow):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("sides", ["target", "reference", "both"])
+@pytest.mark.parametrize("sides", ["target", "reference", pytest.param("both", marks=pytest.mark.exhaustive)])
 def test_checkpointing(level, reentrant, sides, follow):
     def job(is_target, capture, faults):
         model = llama(is_target).train()

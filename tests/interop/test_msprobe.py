@@ -128,7 +128,7 @@ def test_its_compare_pairs_our_export_with_its_own_dump(dumps, tmp_path, task, r
     assert first.startswith(f"Module.{VICTIM}.Conv1D.forward.0.")
 
 
-@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+@pytest.mark.parametrize("level", ["L0", pytest.param("L1", marks=pytest.mark.exhaustive), "mix"])
 def test_we_read_our_export_again(tmp_path, level):
     msprobe_runs.run_cases(
         "llama", lambda model, case: npu_probe.capture(model, tmp_path / case, task="tensor", level=level)

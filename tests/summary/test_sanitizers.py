@@ -32,9 +32,10 @@ def build(sources, library):
     return environment(LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")  # Python frees little at its exit
 
 
-def test_seeded_layouts_show_no_bad_access_and_no_undefined_behaviour(tmp_path):
+@pytest.mark.parametrize("cases", [400, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def test_seeded_layouts_show_no_bad_access_and_no_undefined_behaviour(cases, tmp_path):
     variables = build("npu_probe/summary/csrc", tmp_path / "_kernel.so")
-    command = [sys.executable, Path(__file__).with_name("fuzz_kernel.py"), tmp_path, "0", "2000"]
+    command = [sys.executable, Path(__file__).with_name("fuzz_kernel.py"), tmp_path, "0", str(cases)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
     assert (done.returncode, done.stdout) == (0, "clean\n"), done.stderr
 
