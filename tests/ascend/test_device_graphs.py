@@ -22,6 +22,7 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [check.__name__ for check in (*on_device.CHECKS, *graph_scenarios.SCENARIOS)])
+@pytest.mark.xdist_group("graphs")
 def test_on_the_stand_in(outcomes, name):
     if outcomes[name]:
         pytest.fail(outcomes[name], pytrace=False)

@@ -42,6 +42,7 @@ def outcomes(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("level", hidden_writers.LEVELS)
 @pytest.mark.parametrize("kernel", [each.__name__ for each in hidden_writers.KERNELS])
+@pytest.mark.xdist_group("writers")
 def test_a_healthy_pair_passes_and_a_faulty_one_is_blamed_where_it_is(outcomes, kernel, level):
     verdict, culprits = outcomes[f"{kernel} {level}"]
     assert verdict in ("identical", "rounding")
