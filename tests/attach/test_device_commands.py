@@ -61,6 +61,7 @@ def test_doctor_names_a_device_that_is_not_there(tmp_path):
     assert done.returncode == 1 and "no device 'npu:99'" in findings(done)["device"]
 
 
+@pytest.mark.exhaustive
 def test_the_overhead_benchmark_on_the_stand_in(tmp_path):
     child = "--child", "npu_probe", "train", "L0 statistics", "npu", "1"
     done = run(tmp_path, "benchmarks.overhead", *child, setup=STAND_IN)

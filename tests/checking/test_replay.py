@@ -103,6 +103,7 @@ def test_healthy_operators_pass(task, dtype, record, replay):
 @pytest.mark.pretrained
 @pytest.mark.slow
 @dtypes
+@pytest.mark.exhaustive
 def test_a_pretrained_model_passes(dtype, big_folder, replay):
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype).eval()
     model.resize_token_embeddings(1024)  # the whole vocabulary takes most of the time

@@ -42,7 +42,11 @@ def test_inductor_keeps_its_bits_and_agrees_with_eager(dtype, layers, tmp_path, 
     assert any("between two taps" in note for note in assert_healthy(dump, eager).notes)
 
 
-@pytest.mark.parametrize("inner", [support.gelu_then_inductor, support.gelu_then_forward], ids=["fused", "unfused"])
+@pytest.mark.parametrize(
+    "inner",
+    [pytest.param(support.gelu_then_inductor, marks=pytest.mark.exhaustive), support.gelu_then_forward],
+    ids=["fused", "unfused"],
+)
 @torch.no_grad()  # a backward graph would double the time to compile
 def test_a_miscompile_of_the_dynamo_graph(inner, tmp_path, record):
     model, _ = llama(torch.bfloat16)

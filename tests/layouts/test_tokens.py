@@ -307,6 +307,7 @@ def test_the_task_does_not_change_the_run_and_needs_modules(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_a_pretrained_model_generates_what_one_forward_pass_computes(compare):
     model = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16).eval()
     runs = generation(pad_token_id=0, eos_token_id=None)

@@ -112,6 +112,7 @@ def test_what_was_not_checked_or_not_shown_is_said(tmp_path, visit, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_of_100_000_records_stays_small_and_lazy(tmp_path, visit):
     (file,) = dump(tmp_path / "large", model_of(), level="L1").glob("rank0/records/*.jsonl")
     *lines, end = file.read_text().splitlines()

@@ -99,6 +99,7 @@ def test_a_missing_extra_is_named_and_leaves_no_file(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_tensor_dumps_are_compared_tabled_and_reported_in_bounded_memory(big_folder):
     base = torch.randn(2**19, dtype=torch.float64)
     for side, factor in (("a", 1 + 2e-16), ("b", 1)):

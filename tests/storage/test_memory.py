@@ -95,6 +95,7 @@ def test_summaries_that_wait_on_a_device_count_against_the_queue(tmp_path):
     [lambda dump: sum(1 for _ in npu_probe.load(dump).records()), lambda dump: npu_probe.compare(dump, dump)],
     ids=["load", "compare"],
 )
+@pytest.mark.exhaustive
 def test_reading_holds_one_step_at_a_time(tmp_path, read):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
     short, long = (write_dump(tmp_path / str(steps), steps, model) for steps in (3, 24))

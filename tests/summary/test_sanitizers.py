@@ -40,6 +40,7 @@ def test_seeded_layouts_show_no_bad_access_and_no_undefined_behaviour(cases, tmp
     assert (done.returncode, done.stdout) == (0, "clean\n"), done.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_short_path_touches_no_freed_object(tmp_path):
     variables = build("npu_probe/recording/csrc", tmp_path / "_short_path.so")
     source = f"""if True:
